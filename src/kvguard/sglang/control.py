@@ -1,0 +1,50 @@
+"""Commands from the front to the schedulers.
+
+They ride on SGLang's dumper-control request: the one message with a free-form body and reply that
+reaches every rank of every replica at the same step. Each function returns one reply a replica.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from sglang.srt.managers.io_struct import DumperControlReqInput
+
+from kvguard.errors import PolicyError
+from kvguard.policy import Policy
+
+METHOD = "kvguard"
+
+
+async def status(tokenizer_manager: Any) -> list[dict[str, Any]]:
+    """Return what each replica guards, holds and has counted since it started.
+
+    Keys: `features` (names in force), `given_up` (sentences), `check_pages`, `scrub`, `pool_tokens`,
+    `free_tokens`, `public_tokens`, `cached_tokens` (by share), `pages_checked`, `violations` (by kind),
+    `reservations_broken`, `storage_rejects`.
+    """
+    return await _ask(tokenizer_manager, command="status")
+
+
+async def reload(tokenizer_manager: Any, policy: Policy) -> None:
+    """Hand over a changed policy's shares, or raise PolicyError if its reservations do not fit the pool."""
+    unlisted = policy.unlisted_settings
+    replies = await _ask(
+        tokenizer_manager,
+        command="reload",
+        shares={share: dataclasses.asdict(settings) for share, settings in policy.shares.items()},
+        unlisted=None if unlisted is None else dataclasses.asdict(unlisted),
+    )
+    for reply in replies:
+        if "refused" in reply:
+            raise PolicyError(reply["refused"])
+
+
+async def purge(tokenizer_manager: Any, shares: Sequence[str]) -> list[dict[str, Any]]:
+    """Erase the shares' cache entries and end their requests. Each reply has a receipt under `tiers`."""
+    return await _ask(tokenizer_manager, command="purge", shares=list(shares))
+
+
+async def _ask(tokenizer_manager: Any, **body: Any) -> list[dict[str, Any]]:
+    outputs = await tokenizer_manager.dumper_control(DumperControlReqInput(method=METHOD, body=body))
+    return [reply for output in outputs for reply in output.response]

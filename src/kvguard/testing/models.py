@@ -1,0 +1,95 @@
+"""Models for tests: tiny random ones that step in milliseconds, and one small real one."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_COMMON: dict[str, Any] = {
+    "vocab_size": 49152,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 16384,
+    "tie_word_embeddings": True,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    # At the usual 0.02 a random model ignores its context, and a wrong page would change no token.
+    "initializer_range": 0.2,
+}
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "gqa": {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64},
+    "mla": {
+        "model_type": "deepseek_v3",
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 512,
+        "q_lora_rank": 64,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "first_k_dense_replace": 2,
+        "moe_layer_freq": 1,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 4096,
+        },
+    },
+}
+
+
+def real_model() -> Path:
+    """Return SmolLM2's folder, downloading it once."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    patterns = ["*.json", "*.txt", "*.safetensors"]
+    try:
+        folder = Path(snapshot_download(REAL_MODEL, allow_patterns=patterns, local_files_only=True))
+        if (folder / "model.safetensors").exists() and (folder / "tokenizer.json").exists():
+            return folder
+    except LocalEntryNotFoundError:
+        pass
+    return Path(snapshot_download(REAL_MODEL, allow_patterns=patterns))
+
+
+def tiny_model(family: str = "gqa", **config: Any) -> Path:
+    """Return the folder of a seeded two-layer model with SmolLM2's tokenizer, building it once.
+
+    `family` is "gqa" (Llama) or "mla" (DeepSeek V3). `config` overrides its Hugging Face configuration.
+    """
+    if family not in _FAMILIES:
+        raise ValueError(f"unknown model family {family!r}; choose from {', '.join(_FAMILIES)}")
+    config = _COMMON | _FAMILIES[family] | config
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvguard"
+    folder = cache / f"{family}-{xxhash.xxh64_hexdigest(json.dumps(config, sort_keys=True).encode())}"
+    if not folder.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            _build(Path(scratch, "model"), config)
+            try:
+                Path(scratch, "model").rename(folder)
+            except OSError:
+                if not folder.exists():  # otherwise a parallel run built the same model first
+                    raise
+    return folder
+
+
+def _build(folder: Path, config: dict[str, Any]) -> None:
+    import torch
+    import transformers
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    model.save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        shutil.copyfile(real_model() / name, folder / name)

@@ -1,0 +1,131 @@
+"""A real SGLang server on loopback, guarded or stock, for the length of a `with` block."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from kvguard.errors import KvguardError
+
+# Flags that the caller repeats come later on the command line, and win.
+_FLAGS = (
+    *("--device", "cpu", "--dtype", "float32", "--max-total-tokens", "8192"),
+    *("--host", "127.0.0.1", "--random-seed", "0", "--enable-cache-report", "--sleep-on-idle"),
+)
+_ENVIRONMENT = {
+    "SGLANG_PLATFORM": "kvguard_cpu",
+    "SGLANG_HOST_IP": "127.0.0.1",  # or SGLang looks for an outside address
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",  # several times faster when processes share few cores
+    "HF_HUB_OFFLINE": "1",
+}
+_READY = "The server is fired up"
+
+
+class StartError(KvguardError):
+    """The server did not come up. The message ends with its log."""
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    folder: Path
+    """Scratch space that lasts as long as the server."""
+    process: subprocess.Popen[bytes]
+    http: httpx.Client
+
+    def log(self) -> str:
+        return (self.folder / "server.log").read_text(errors="replace")
+
+    def get(self, path: str, key: str | None = None) -> httpx.Response:
+        return self.http.get(path, headers=bearer(key))
+
+    def post(self, path: str, key: str | None, body: Any = None, **headers: str) -> httpx.Response:
+        """Send JSON. In a header's name, an underscore stands for a hyphen."""
+        named = {name.replace("_", "-"): value for name, value in headers.items()}
+        return self.http.post(path, json=body, headers=bearer(key) | named)
+
+    def generate(
+        self, key: str | None, prompt: str | Sequence[int], new_tokens: int = 4, **fields: Any
+    ) -> dict[str, Any]:
+        """Decode greedily through `/generate`, and raise unless the answer is 200."""
+        response = self.post("/generate", key, greedy(prompt, new_tokens) | fields)
+        return dict(response.raise_for_status().json())
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    return {} if key is None else {"Authorization": f"Bearer {key}"}
+
+
+def greedy(prompt: str | Sequence[int], new_tokens: int) -> dict[str, Any]:
+    """Return a `/generate` body that decodes exactly `new_tokens` tokens, the same ones each time."""
+    given = {"text": prompt} if isinstance(prompt, str) else {"input_ids": list(prompt)}
+    return {**given, "sampling_params": {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}}
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@contextlib.contextmanager
+def serve(
+    model: Path,
+    *flags: str,
+    policy: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    timeout: float = 600,
+) -> Iterator[Server]:
+    """Run SGLang on the CPU: under kvguard with a `policy`, stock without one."""
+    port = free_port()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGUARD_")}
+    environment.pop("TRITON_INTERPRET", None)
+    environment |= _ENVIRONMENT
+    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model), "--port", str(port)]
+    if policy is not None:
+        environment["KVGUARD_POLICY"] = str(policy)
+        command += ["--radix-cache-backend", "kvguard"]
+    url = f"http://127.0.0.1:{port}"
+    with (
+        tempfile.TemporaryDirectory(prefix="kvguard-") as folder,
+        open(Path(folder, "server.log"), "wb") as log,
+        httpx.Client(base_url=url, timeout=300, trust_env=False) as http,
+    ):
+        # A group of its own: when SGLang fails it kills its whole tree, and we end exactly that group.
+        process = subprocess.Popen(
+            [*command, *_FLAGS, *flags],
+            env=environment | dict(env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            server = Server(url, Path(folder), process, http)
+            _wait_until_ready(server, timeout)
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _wait_until_ready(server: Server, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while _READY not in server.log():
+        if server.process.poll() is not None:
+            raise StartError(f"the server exited with {server.process.returncode}:\n{server.log()[-8000:]}")
+        if time.monotonic() > deadline:
+            raise StartError(f"the server was not ready in {timeout:.0f} s:\n{server.log()[-8000:]}")
+        time.sleep(0.2)
