@@ -42,7 +42,7 @@ def index_keys(document: Document) -> dict[str, tuple[Caller, float]]:
     """Maps each digest to its caller and the time at which it expires."""
     index: dict[str, tuple[Caller, float]] = {}
     empty = key_digest("")
-    for caller, keys in _key_lists(document):
+    for caller, keys in key_lists(document):
         for key in keys:
             if key.digest == empty:
                 raise SettingError(key_path(caller), "holds the digest of an empty key")
@@ -53,7 +53,7 @@ def index_keys(document: Document) -> dict[str, tuple[Caller, float]]:
     return index
 
 
-def _key_lists(document: Document) -> Iterator[tuple[Caller, list[Key]]]:
+def key_lists(document: Document) -> Iterator[tuple[Caller, list[Key]]]:
     yield Caller("admin"), document.admin_keys
     yield Caller("metrics"), document.metrics_keys
     yield Caller("gateway"), document.gateway.keys

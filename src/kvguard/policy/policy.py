@@ -17,7 +17,7 @@ from kvguard.policy.namespace import Namespace
 from kvguard.policy.parsing import parse
 from kvguard.policy.reading import blame, decode, read_bytes, read_secret
 from kvguard.policy.schema import Document, GuardTable
-from kvguard.policy.tenants import CacheSettings, Roster, Tenant
+from kvguard.policy.tenants import CacheSettings, Roster, Tenant, split_share
 from kvguard.policy.values import SettingError, fold, read_name
 
 MAX_FIELD_BYTES = 1024
@@ -91,6 +91,11 @@ class Policy:
         return MappingProxyType(self._roster.shares)
 
     @property
+    def keys(self) -> Mapping[str, tuple[Caller, float]]:
+        """Each key's digest, with its caller and the time at which it expires."""
+        return MappingProxyType(self._keys)
+
+    @property
     def unlisted_settings(self) -> CacheSettings | None:
         """None unless the gateway may name tenants that the policy does not list."""
         return self._roster.unlisted_settings
@@ -130,7 +135,7 @@ class Policy:
     def members(self, share: str) -> list[str]:
         """The names of the tenants that use a share."""
         if share.startswith("unlisted/"):
-            return share.split("/", 2)[2:]
+            return [split_share(share)[2]]
         return list(self._roster.members.get(share, ()))
 
 

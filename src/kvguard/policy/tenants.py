@@ -39,6 +39,11 @@ def share_name(kind: Literal["tenant", "group", "unlisted"], epoch: int, id: str
     return f"{kind}/{epoch}/{id}"
 
 
+def split_share(share: str) -> tuple[str, int, str]:
+    kind, epoch, id = share.split("/", 2)
+    return kind, int(epoch), id
+
+
 class Roster:
     """Every tenant and share of one policy, indexed so that no look-up depends on their number."""
 

@@ -38,11 +38,15 @@ def setting_path(path: Sequence[str | int]) -> str:
     return shown
 
 
+def compose(name: str) -> str:
+    """Unicode's composed form, the only one in which kvguard uses a name."""
+    return unicodedata.normalize("NFC", name)
+
+
 def read_name(name: str) -> str:
-    """Returns the name in Unicode's composed form, the only one that kvguard uses."""
     # No character decomposes into more than four, so a long name is refused before it is normalised.
     if len(name) <= 4 * MAX_NAME_LENGTH:
-        name = unicodedata.normalize("NFC", name)
+        name = compose(name)
     if not 0 < len(name) <= MAX_NAME_LENGTH:
         raise ValueError(f"a name has 1 to {MAX_NAME_LENGTH} characters")
     if not name.isprintable() and any(unicodedata.category(c) in _UNSAFE_CATEGORIES for c in name):

@@ -9,6 +9,7 @@ from kvguard.errors import PolicyError
 from kvguard.policy.keyring import Keyring
 from kvguard.policy.policy import Policy, fingerprint
 from kvguard.policy.reading import blame, read_bytes, read_secret
+from kvguard.policy.tenants import split_share
 
 
 class _Stamp(NamedTuple):
@@ -78,7 +79,7 @@ class PolicyWatcher:
     def _settled(self, stamps: _Stamps) -> bool:
         if stamps != self._seen:
             self._seen, self._seen_at = stamps, time.monotonic()
-        # Watching for long enough also serves for a missing file, and for a file server's clock that is ahead.
+        # Watching for long enough also serves when the file is missing or its server's clock is ahead.
         if time.monotonic() - self._seen_at >= self._settle:
             return True
         latest = max(stamp.changed_ns if stamp else 0 for stamp in stamps)
@@ -132,5 +133,4 @@ def _refusals(old: Policy, new: Policy) -> Iterator[str]:
 
 
 def _epochs(policy: Policy) -> dict[tuple[str, str], int]:
-    parts = (share.split("/", 2) for share in policy.shares)
-    return {(kind, id): int(epoch) for kind, epoch, id in parts}
+    return {(kind, id): epoch for kind, epoch, id in map(split_share, policy.shares)}

@@ -1,0 +1,72 @@
+"""`kvguard check`."""
+
+import dataclasses
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvguard.cli.options import DEFAULT_POLICY, POLICY_VARIABLE, AsJson
+from kvguard.cli.output import print_json, print_table, remark
+from kvguard.cli.tenant import tenant_rows
+from kvguard.policy import Policy
+from kvguard.policy.reading import SECRET_VARIABLE
+
+
+def check(
+    file: Annotated[Path, typer.Argument(envvar=POLICY_VARIABLE, help="The policy file.")] = DEFAULT_POLICY,
+    also_file: Annotated[Path | None, typer.Option("--policy", help="The same as FILE.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the effective policy, or exit with 2 and say what is wrong and where."""
+    policy = Policy.load(also_file or file)
+    summary, tenants = _summary(policy), tenant_rows(policy.tenants, policy.keys)
+    if as_json:
+        print_json(summary | {"tenants": tenants})
+    else:
+        print_table([{"setting": name, "value": _flatten(value)} for name, value in summary.items()])
+        print()
+        print_table(tenants)
+    warn(policy)
+
+
+def warn(policy: Policy) -> None:
+    for warning in _warnings(policy):
+        remark(f"warning: {warning}")
+
+
+def _summary(policy: Policy) -> dict[str, Any]:
+    now, unlisted = time.time(), policy.unlisted_settings
+    roles = Counter(caller.role for caller, expires in policy.keys.values() if now < expires)
+    return {
+        "policy": str(policy.path),
+        "fingerprint": policy.fingerprint,
+        "valid_keys": {role: roles[role] for role in ("tenant", "gateway", "admin", "metrics")},
+        "unlisted_tenants": "refuse" if unlisted is None else dataclasses.asdict(unlisted),
+        "identity_hook": policy.identity_hook,
+        "public_prefixes": [prefix.name for prefix in policy.public_prefixes],
+        "guard": policy.guard.model_dump(),
+        "event_log": str(policy.event_log or "standard error"),
+    }
+
+
+def _flatten(value: object) -> object:
+    if isinstance(value, dict):
+        return " ".join(f"{name}={str(part).lower()}" for name, part in value.items() if part is not None)
+    return value
+
+
+def _warnings(policy: Policy) -> Iterator[str]:
+    if SECRET_VARIABLE not in os.environ and policy.secret_path and policy.secret_path.stat().st_mode & 0o006:
+        yield f"every user of this machine can open {policy.secret_path}; run chmod 600 on it"
+    now = time.time()
+    if expired := sum(expires <= now for _, expires in policy.keys.values()):
+        yield f"expired keys: {expired}; `kvguard key list` shows them"
+    if not policy.guard.check_pages:
+        yield "check_pages = false: a request that points at another tenant's pages goes unnoticed"
+    if not policy.guard.scrub:
+        yield "scrub = false: freed pages keep their contents until they are overwritten"
