@@ -18,6 +18,7 @@ PUBLIC = 1
 POSITION_BITS = 24
 CLAIM_WORDS = 5
 NO_PAGE = 0xFFFFFFFF
+SEAL_FACTORS = (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D)  # odd, so mixing loses nothing
 
 
 class Kind(enum.IntEnum):
@@ -30,6 +31,7 @@ class Kind(enum.IntEnum):
     IN_USE = 5  # the allocator handed out a page that has an owner
     WRITE = 6  # the slot to be written is not the one that the row names
     SEAL = 7  # the adopted pages are not the ones that the tree was given
+    STRAY_FREE = 8  # a page was freed that is already free, or by someone who no longer has it
 
 
 # Triton reads only constexpr globals.
@@ -48,6 +50,16 @@ def decode_fault(fault: int) -> tuple[Kind, int | None, int]:
     """Return the kind, the page (None outside the pool) and the token's position."""
     page = fault & NO_PAGE
     return Kind(fault >> 32 & 0xF), None if page == NO_PAGE else page, fault >> 36
+
+
+def seal(serial: int, start: int, end: int) -> int:
+    """Return what the tokens from `start` to `end`, all in pages of one serial, add to a seal, modulo 2**64.
+
+    Token p adds mix(serial) * (2p + 1). Owner, serial and position name one page, so a seal needs no page
+    numbers, which live on the device. The weights make it sensitive to order, and sum to end**2 - start**2.
+    """
+    mixed = serial * SEAL_FACTORS[0] % 2**64
+    return (mixed ^ mixed >> 32) * SEAL_FACTORS[1] * (end * end - start * start) % 2**64
 
 
 @triton.jit

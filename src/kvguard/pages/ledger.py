@@ -1,0 +1,135 @@
+"""The ledger: a tag for every page and a claim for every row, on the KV pool's device.
+
+Every method but `read_flags` must run on the one stream that writes rows and allocates pages. Tags then
+never race with the gate. Only `owner_of`, `take_stray` and `holds` wait for the device.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from kvguard.pages.verdict import Verdict
+from kvguard_kernels import twins
+from kvguard_kernels.gate import REPORT_WORDS, gate
+from kvguard_kernels.tags import CLAIM_WORDS, POSITION_BITS
+from kvguard_kernels.untag import ANY_SERIAL, untag
+
+
+class Claim(NamedTuple):
+    """What one admission of a request may touch."""
+
+    owner: int
+    serial: int
+    public_len: int = 0
+    adopted_len: int = 0
+    seal: int = 0
+    """The sum of `kvguard_kernels.tags.seal` over the adopted pages."""
+
+
+class Ledger:
+    def __init__(self, num_pages: int, num_rows: int, page_size: int, device: torch.device | str) -> None:
+        """`num_pages` and `num_rows` include page 0 and row 0, which are padding."""
+        self.page_size = page_size
+        self.tags = torch.zeros((num_pages, 2), dtype=torch.int64, device=device)
+        self.claims = torch.zeros((num_rows, CLAIM_WORDS), dtype=torch.int64, device=device)
+        self.flags = torch.zeros(num_rows, dtype=torch.int64, device=device)
+        self.fused = False
+        """Whether an attention backend sets `flags`."""
+        self._cuda = self.tags.is_cuda
+        self._gate = gate if self._cuda else twins.gate
+        self._untag = untag if self._cuda else twins.untag
+        self._serials = itertools.count(1)
+        self._stray = torch.zeros(1, dtype=torch.int64, device=device)
+        self._stray_copy = torch.zeros(1, dtype=torch.int64, pin_memory=self._cuda)
+        self._stray_view = self._stray_copy.numpy()
+        self._flags_read: torch.cuda.Event | None = None
+
+    def next_serial(self) -> int:
+        return next(self._serials)
+
+    def write_claims(self, claims: Mapping[int, Claim]) -> None:
+        """Set these rows' claims. A row's flag is cleared when its serial changes."""
+        words = self._upload([(row, *claim[:-1], _signed(claim.seal)) for row, claim in claims.items()])
+        rows = words[:, 0]
+        if self.fused:
+            if self._flags_read is not None:
+                torch.cuda.current_stream(self.tags.device).wait_event(self._flags_read)
+            self.flags[rows] *= self.claims[rows, 1] == words[:, 2]
+        self.claims[rows] = words[:, 1:]
+
+    def check(
+        self,
+        req_to_token: torch.Tensor,
+        rows: torch.Tensor,
+        seq_lens: torch.Tensor,
+        out_cache_loc: torch.Tensor,
+        writes: Sequence[tuple[int, int]] | None = None,
+    ) -> Verdict:
+        """Launch the gate. `writes` has each request's first new position and count; None means decode."""
+        spans = None
+        if writes is not None:
+            offsets = itertools.accumulate((count for _, count in writes), initial=0)
+            spans = self._upload([(start, at) for (start, _), at in zip(writes, offsets, strict=False)])
+        return Verdict(
+            self._gate(self.tags, self.claims, req_to_token, rows, seq_lens, out_cache_loc, spans, self.page_size)
+        )
+
+    def read_flags(self, rows: torch.Tensor, forward_stream: torch.cuda.Stream | None) -> Verdict:
+        """Queue the reading of fused attention's flags behind the forward that was just launched."""
+        with torch.cuda.stream(forward_stream):
+            if forward_stream is not None:
+                rows.record_stream(forward_stream)
+            report = self.flags.new_zeros((len(rows), 1, REPORT_WORDS))
+            report[:, 0, 0] = self.flags[rows]
+            verdict = Verdict(report)
+        self._flags_read = verdict.copied
+        return verdict
+
+    def release(self, pages: torch.Tensor, serial: int = ANY_SERIAL) -> torch.Tensor:
+        """Clear the tags of the `pages` that carry `serial`. Returns `pages`, with -1 for the strays."""
+        freed = self._untag(self.tags, pages, serial, self._stray)
+        self._stray_copy.copy_(self._stray, non_blocking=True)
+        return freed
+
+    @property
+    def saw_stray(self) -> bool:
+        """Whether a release that the device has finished met a stray."""
+        return bool(self._stray_view[0])
+
+    def take_stray(self) -> int:
+        """Return the fault of a stray free since the last call, or 0."""
+        fault = int(self._stray.item())
+        self._stray.zero_()
+        self._stray_view[0] = 0
+        return fault
+
+    def owner_of(self, page: int) -> int:
+        return int(self.tags[page, 0].item())
+
+    def holds(self, slots: torch.Tensor, runs: Sequence[tuple[int, int, int, int]]) -> list[bool]:
+        """Say of each run (owner, serial, first position, length) whether its part of `slots` is its own."""
+        owner, serial, start, length = self._upload(runs).unbind(1)
+        run = torch.arange(len(runs), device=slots.device).repeat_interleave(length)
+        position = torch.arange(len(run), device=slots.device) + (start + length - length.cumsum(0))[run]
+        page = slots // self.page_size
+        tag = self.tags[page * ((page > 0) & (page < len(self.tags)))]
+        stamp = serial[run] << POSITION_BITS | position // self.page_size
+        wrong = (tag[:, 0] != owner[run]) | (tag[:, 1] != stamp) | ((slots - position) % self.page_size != 0)
+        return list((run[wrong].bincount(minlength=len(runs)) == 0).tolist())
+
+    def serials(self) -> torch.Tensor:
+        """Return every page's serial; a free page's is 0."""
+        return self.tags[:, 1] >> POSITION_BITS
+
+    def clear(self) -> None:
+        self.tags.zero_()
+
+    def _upload(self, words: Sequence[Sequence[int]]) -> torch.Tensor:
+        pinned = torch.tensor(words, dtype=torch.int64, pin_memory=self._cuda)
+        return pinned.to(self.tags.device, non_blocking=True)
+
+
+def _signed(word: int) -> int:
+    return (word + 2**63) % 2**64 - 2**63

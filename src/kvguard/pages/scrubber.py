@@ -1,0 +1,46 @@
+"""Zeroing freed pages at the right point of the device's work."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kvguard_kernels import twins
+from kvguard_kernels.scrub import layout_of, scrub
+
+
+class Scrubber:
+    """Zeroes pages in `buffers`, each shaped [pages, ...].
+
+    A page can be freed while the running forward still reads it: de-duplication does that. So a scrub is
+    queued on the forward's stream, behind that forward and ahead of the page's next writer.
+    `forward_stream` is None where forwards run on the scheduler's own stream.
+    """
+
+    def __init__(self, buffers: Sequence[torch.Tensor], forward_stream: torch.cuda.Stream | None = None):
+        self.buffers = list(buffers)
+        self._num_pages = min(len(buffer) for buffer in buffers)
+        self._layout = layout_of(buffers)
+        self._stream = forward_stream
+        self._done: torch.cuda.Event | None = None
+
+    def scrub(self, pages: torch.Tensor) -> None:
+        """Queue the zeroing of `pages`, which nobody may change afterwards. Never waits."""
+        if not pages.is_cuda:
+            twins.scrub(self.buffers, pages, self._num_pages)
+            return
+        current = torch.cuda.current_stream(pages.device)
+        stream = self._stream or current
+        if stream != current:
+            stream.wait_stream(current)  # which is still computing `pages`
+            pages.record_stream(stream)
+        with torch.cuda.stream(stream):
+            scrub(self._layout, pages, self._num_pages)
+        self._done = stream.record_event()
+
+    def scrub_all(self) -> None:
+        self.scrub(torch.arange(self._num_pages, device=self._layout.device))
+
+    def wait(self) -> None:
+        """Block until every queued scrub is done: before a page's address goes to a writer on no stream."""
+        if self._done is not None:
+            self._done.synchronize()

@@ -1,0 +1,34 @@
+"""A check's result on its way from the device to the host."""
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from kvguard_kernels.tags import NO_PAGE, Kind
+
+_SEAL_FAULT = Kind.SEAL.value << 32 | NO_PAGE
+
+
+class Verdict:
+    """Copies a gate's report to pinned memory on the current stream. Making one never waits."""
+
+    def __init__(self, report: torch.Tensor) -> None:
+        self.copied: torch.cuda.Event | None = None
+        if report.is_cuda:
+            self._report = torch.empty(report.shape, dtype=report.dtype, pin_memory=True)
+            self._report.copy_(report, non_blocking=True)
+            self.copied = torch.cuda.current_stream(report.device).record_event()
+        else:
+            self._report = report
+
+    def read(self) -> tuple[npt.NDArray[np.int64], int]:
+        """Return each request's fault (0 for none) and the pages checked. Waits for the copy alone."""
+        if self.copied is not None:
+            self.copied.synchronize()
+        report = self._report.numpy()
+        sums = report.sum(axis=1)
+        faults = report[:, :, 0].max(axis=1)
+        if sums[:, 1].any():
+            # A bad slot breaks the seal too, and says more.
+            faults[(faults == 0) & (sums[:, 1] != 0)] = _SEAL_FAULT
+        return faults, int(sums[:, 2].sum())
