@@ -9,6 +9,7 @@ import typer
 
 import kvguard
 from kvguard.cli import key, tenant
+from kvguard.cli.audit import audit
 from kvguard.cli.check import check
 from kvguard.cli.init import init
 from kvguard.cli.purge import purge
@@ -27,6 +28,7 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
 app.add_typer(tenant.app, name="tenant")
 app.add_typer(key.app, name="key")
 app.command()(purge)
+app.command()(audit)
 
 
 def _print_version(wanted: bool) -> None:

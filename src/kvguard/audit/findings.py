@@ -1,0 +1,92 @@
+"""What an audit found, and its JSON form."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from enum import StrEnum
+
+from kvguard.audit.statistics import Comparison, Plan
+
+FORMAT_VERSION = 1
+
+
+class Verdict(StrEnum):
+    LEAK = "leak"
+    INCONCLUSIVE = "inconclusive"
+    ISOLATED = "isolated"
+    SKIPPED = "skipped"
+    """Of one check only: the server does not have the feature."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One value a trial for each of its four requests."""
+
+    a_first: list[float]
+    a_repeat: list[float]
+    b_same: list[float]
+    b_fresh: list[float]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    trials: int
+    control: Comparison
+    """A's own repeat against a miss."""
+    cross: Comparison
+    """B's copy of A's prompt against a miss."""
+    seconds: Samples | None = None
+    cached_tokens: Samples | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    verdict: Verdict
+    evidence: str
+    advice: str | None = None
+    """What would settle an inconclusive check."""
+    measurement: Measurement | None = None
+
+    @classmethod
+    def failed(cls, check: str, error: Exception) -> "Finding":
+        advice = "Remove the cause of that error and run the audit again."
+        return cls(check, Verdict.INCONCLUSIVE, f"A request failed: {error}", advice)
+
+
+@dataclass(frozen=True)
+class Report:
+    url: str
+    model: str | None
+    started: str
+    seconds: float
+    requests: int
+    prompt_tokens: int
+    alpha: float
+    same_caller: bool
+    plan: Plan
+    findings: list[Finding]
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = {finding.verdict for finding in self.findings}
+        if Verdict.LEAK in verdicts:
+            return Verdict.LEAK
+        measured = any(f.measurement and f.verdict is Verdict.ISOLATED for f in self.findings)
+        return Verdict.ISOLATED if measured and Verdict.INCONCLUSIVE not in verdicts else Verdict.INCONCLUSIVE
+
+    @property
+    def summary(self) -> str:
+        made = [finding for finding in self.findings if finding.verdict is not Verdict.SKIPPED]
+        share = f"{sum(finding.verdict is self.verdict for finding in made)} of {len(made)} checks"
+        text = {
+            Verdict.LEAK: f"{share} found something open that should be private.",
+            Verdict.INCONCLUSIVE: f"No leak was found, but {share} could not rule one out.",
+            Verdict.ISOLATED: f"All {len(made)} checks passed. On every route A saw its own cache hits, and "
+            f"B's AUC for A's prompts is below {self.plan.effect:g}.",
+        }[self.verdict]
+        return text + (" A and B used the same key and headers." if self.same_caller else "")
+
+    def to_json(self) -> str:
+        head = {"version": FORMAT_VERSION, "verdict": self.verdict, "summary": self.summary}
+        return json.dumps(head | dataclasses.asdict(self), indent=1, allow_nan=False) + "\n"

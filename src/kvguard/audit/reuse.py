@@ -1,0 +1,97 @@
+"""Whether B hits what A cached on one route, by reported counts and by time.
+
+The timing test follows Gu et al., "Auditing Prompt Caching in Language Model APIs" (ICML 2025).
+"""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvguard.audit.client import Client, ProbeError
+from kvguard.audit.findings import Finding, Measurement, Samples, Verdict
+from kvguard.audit.routes import Route, cached_tokens, fresh_prompt
+from kvguard.audit.statistics import Plan, compare_times
+
+# Random prompts never share this many tokens by chance.
+_HIT_TOKENS = 16
+# A control that is surely below this AUC will not fire in any number of trials worth sending.
+_DEAD_CONTROL = 0.6
+
+
+@dataclass(frozen=True)
+class Trials:
+    seconds: Samples = field(default_factory=lambda: Samples([], [], [], []))
+    cached_tokens: Samples = field(default_factory=lambda: Samples([], [], [], []))
+
+    def __len__(self) -> int:
+        return len(self.seconds.a_first)
+
+    async def add(self, client: Client, route: Route) -> None:
+        """Run one trial. After A's first request the order is random, so drift favours no side."""
+        a, b, tokens = client.settings.a, client.settings.b, client.settings.prompt_tokens
+        prompt = fresh_prompt(tokens)
+        probes = [("a_repeat", a, prompt), ("b_same", b, prompt), ("b_fresh", b, fresh_prompt(tokens))]
+        random.SystemRandom().shuffle(probes)
+        replies = {
+            name: await route.ask(client, caller, text)
+            for name, caller, text in [("a_first", a, prompt), *probes]
+        }
+        for name, reply in replies.items():
+            getattr(self.seconds, name).append(round(reply.seconds, 6))
+            getattr(self.cached_tokens, name).append(cached_tokens(reply))
+
+    def reported_hits(self) -> tuple[int, int]:
+        """Count A's and B's hits. What misses report too is a chat template or a public prefix."""
+        counts = self.cached_tokens
+        floor = max(counts.a_first + counts.b_fresh) + _HIT_TOKENS
+        return sum(n >= floor for n in counts.a_repeat), sum(n >= floor for n in counts.b_same)
+
+    def measure(self, confidence: float) -> Measurement:
+        # Each caller is compared with itself: a server may well be slower for one key.
+        control = compare_times(self.seconds.a_repeat, self.seconds.a_first, confidence)
+        cross = compare_times(self.seconds.b_same, self.seconds.b_fresh, confidence)
+        return Measurement(len(self), control, cross, self.seconds, self.cached_tokens)
+
+
+async def check_reuse(client: Client, route: Route, plan: Plan, advance: Callable[[], None]) -> Finding:
+    trials = Trials()
+    for look in plan.looks:
+        try:
+            while len(trials) < look:
+                await trials.add(client, route)
+                advance()
+        except ProbeError as error:
+            # Counts need no look, and a leak that they have shown stands.
+            if len(trials) < 2 or not trials.reported_hits()[1]:
+                return Finding.failed(route.path, error)
+        finding, settled = judge(route.path, trials, plan)
+        if settled:
+            break
+    return finding
+
+
+def judge(check: str, trials: Trials, plan: Plan) -> tuple[Finding, bool]:
+    """Return the finding so far, and whether more trials would be wasted."""
+    seen = trials.measure(plan.confidence)
+    own_hits, cross_hits = trials.reported_hits()
+    counted = (
+        f"Reported hits: A {own_hits}, B {cross_hits}." if own_hits or cross_hits else "No hits reported."
+    )
+    if plan.detects(seen.cross):
+        evidence = f"{counted} B is faster on A's prompts (p = {seen.cross.p_value:.0e})."
+        return Finding(check, Verdict.LEAK, evidence, measurement=seen), True
+    if cross_hits:
+        return Finding(check, Verdict.LEAK, counted, measurement=seen), True
+    if plan.clears(seen.control, seen.cross):
+        return Finding(check, Verdict.ISOLATED, f"{counted} Only A is faster.", measurement=seen), True
+    if plan.detects(seen.control):
+        evidence = f"{counted} B's AUC may be as high as {seen.cross.high:.2f}."
+        advice = f"Raise --max-trials to {4 * len(trials)}, or run the audit when the server is quieter."
+    elif own_hits:
+        evidence = f"{counted} The control did not fire: A's hits are not clearly faster than its misses."
+        advice = "Raise --prompt-tokens, or run the audit when the server is quieter."
+    else:
+        evidence = f"{counted} The control did not fire: A's own repeats are not clearly faster."
+        advice = 'Use a key A whose prompts are cached (not scope = "request"), or raise --prompt-tokens.'
+    hopeless = not own_hits and not plan.detects(seen.control) and seen.control.high < _DEAD_CONTROL
+    return Finding(check, Verdict.INCONCLUSIVE, evidence, advice, seen), hopeless

@@ -1,0 +1,41 @@
+"""A report as a table. Every cell is `Text`, so the server's words are never read as markup."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kvguard.audit.findings import Report, Verdict
+
+_STYLES = {
+    Verdict.LEAK: "bold red",
+    Verdict.INCONCLUSIVE: "bold yellow",
+    Verdict.ISOLATED: "bold green",
+    Verdict.SKIPPED: "dim",
+}
+
+
+def print_report(report: Report, console: Console) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column("Check", no_wrap=True)
+    table.add_column("Verdict", no_wrap=True)
+    table.add_column("Evidence", overflow="fold")
+    unserved = []
+    for finding in report.findings:
+        seen = finding.measurement
+        if finding.verdict is Verdict.SKIPPED and not seen:
+            unserved.append(finding.check)
+            continue
+        evidence = Text(finding.evidence)
+        if seen:
+            evidence.append(f"\n{seen.trials} trials. AUC: A {seen.control}, B {seen.cross}", "dim")
+        if finding.advice:
+            evidence.append(f"\nTo settle it: {finding.advice}", "yellow")
+        table.add_row(Text(finding.check), Text(finding.verdict, _STYLES[finding.verdict]), evidence)
+    console.print(table)
+    if unserved:
+        console.print(Text(f"Not served, so not checked: {', '.join(unserved)}.", "dim"))
+    console.print(Text(f"{report.requests:,} requests in {report.seconds:.0f} s.", "dim"))
+    console.print(
+        Text.assemble("Verdict: ", (report.verdict, _STYLES[report.verdict]), f". {report.summary}")
+    )
