@@ -1,0 +1,67 @@
+"""Whom the running code acts for. Imports no SGLang, since `kvguard.as_tenant` lives here."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from kvguard.policy import Tenant
+    from kvguard.sglang.front.refusals import Refusal
+    from kvguard.sglang.front.routes import Route
+
+
+class Named(NamedTuple):
+    """A tenant and user as they were given, not yet looked up in the policy."""
+
+    tenant: str
+    user: str | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Visit:
+    """One HTTP request or Engine call, for a tenant or, without one, for SGLang's own checks."""
+
+    tenant: "Tenant | None" = None
+    user: str | None = None
+    holder: str = ""
+    """Whom its request, session and response ids belong to."""
+    key: str | None = None
+    """Kept so that a reload can tell whether it was revoked."""
+    route: "Route | None" = None
+    """None in an Engine."""
+    refusal: "Refusal | None" = None
+    """Once set, nothing more is sent to the scheduler or to the client."""
+    purged: bool = False
+    rids: set[str] = field(default_factory=set)
+    """The server's ids of its unfinished requests."""
+    hang_up: Callable[[], None] | None = None
+
+
+ACTING_FOR: ContextVar[Named | Visit | None] = ContextVar("kvguard_acting_for", default=None)
+
+
+@contextlib.contextmanager
+def as_tenant(tenant: str, user: str | None = None) -> Iterator[None]:
+    """Send this block's `sglang.Engine` requests as `tenant`. A stream stays with the tenant that began it.
+
+    It follows the rules of `contextvars`: tasks started in the block inherit it, and threads do not.
+    """
+    with acting_for(Named(tenant, user)):
+        yield
+
+
+@contextlib.contextmanager
+def acting_for(who: Named | Visit | None) -> Iterator[None]:
+    token = ACTING_FOR.set(who)
+    try:
+        yield
+    finally:
+        ACTING_FOR.reset(token)
+
+
+def tenant_visit() -> Visit | None:
+    """The HTTP request being served, if it is a tenant's."""
+    who = ACTING_FOR.get()
+    return who if isinstance(who, Visit) and who.tenant is not None else None

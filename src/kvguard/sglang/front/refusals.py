@@ -1,0 +1,92 @@
+"""Why a request was turned away, and how each API words that."""
+
+import json
+from http import HTTPStatus
+from typing import Any, Literal
+
+from kvguard.errors import IdentityError
+from kvguard.policy import Tenant
+
+Dialect = Literal["native", "openai", "responses", "anthropic", "ollama", "cohere"]
+
+STATUSES = {
+    "no_key": 401,
+    "unknown_key": 401,
+    "identity_hook": 401,
+    "bad_header": 400,
+    "bad_identity": 400,
+    "tenant_refused": 403,
+    "route_closed": 403,
+    "field_refused": 400,
+    "adapter_refused": 403,
+    "too_many_requests": 429,
+    "purged": 409,
+    "bad_request": 400,
+    "violation": 500,
+    "aborted": 500,
+}
+"""Every reason, with its usual status. These are the values of the `reason` label."""
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+
+
+class Refusal(IdentityError, ValueError):
+    """The message goes to the client. It is a ValueError because SGLang's routes clean up after those."""
+
+    def __init__(self, reason: str, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.status_code = int(status or STATUSES[reason])
+        self.tenant: Tenant | None = None
+        """For the event log, where the tenant was known before it was refused."""
+
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        # SGLang allows every origin, and without the header a browser would hide the error from its page.
+        headers = [(b"content-type", b"application/json"), (b"access-control-allow-origin", b"*")]
+        if self.status_code == HTTPStatus.UNAUTHORIZED:
+            headers.append((b"www-authenticate", b"Bearer"))
+        if self.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+            headers.append((b"retry-after", b"1"))
+        return headers
+
+    def body(self, dialect: Dialect) -> bytes:
+        error = self._error()
+        shapes: dict[Dialect, object] = {
+            "openai": {"object": "error", **error},
+            "anthropic": {"type": "error", "error": {"type": error["type"], "message": str(self)}},
+            "ollama": {"error": str(self)},
+            "cohere": {"message": str(self)},
+        }
+        return json.dumps(shapes.get(dialect, {"error": error})).encode()
+
+    def event(self, dialect: Dialect) -> bytes:
+        """The end of a stream that has begun."""
+        if dialect == "ollama":
+            return self.body(dialect) + b"\n"
+        if dialect == "anthropic":
+            return b"event: error\ndata: %b\n\n" % self.body(dialect)
+        if dialect == "responses":
+            # The API's event is flat, but OpenAI's client raises only for one that has an "error" member.
+            event = {"type": "error", "code": self.reason, "message": str(self), "error": self._error()}
+            return b"event: error\ndata: %b\n\n" % json.dumps(event).encode()
+        return b"data: %b\n\ndata: [DONE]\n\n" % self.body("native")
+
+    def _error(self) -> dict[str, Any]:
+        kind = _TYPES.get(
+            self.status_code, "api_error" if self.status_code >= 500 else "invalid_request_error"
+        )
+        return {"message": str(self), "type": kind, "param": None, "code": self.status_code}
+
+
+def unknown_key() -> Refusal:
+    return Refusal("unknown_key", "the API key is not valid")
+
+
+def tenant_refused() -> Refusal:
+    """The same for a suspended tenant and for one that does not exist."""
+    return Refusal("tenant_refused", "this tenant may not use this server")
