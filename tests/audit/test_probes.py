@@ -50,7 +50,7 @@ def test_a_server_without_a_cache_is_never_isolated(toy):
 
 def test_a_leak_that_counts_showed_stands_when_the_server_then_fails(toy):
     toy.override = lambda request: (503, {"error": "overloaded"}, {}) if len(toy.requests) > 60 else None
-    found = by_check(run_audit(toy.settings()))
+    found = by_check(run_audit(toy.settings(prompt_tokens=600)))
     assert found[ROUTE].verdict is Verdict.LEAK
     assert {found[name].verdict for name in ("response order", "no key", "operator routes")} == {
         Verdict.INCONCLUSIVE

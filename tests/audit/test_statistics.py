@@ -126,3 +126,10 @@ def test_a_faint_shared_cache_is_never_isolated_though_its_auc_is_below_the_effe
     rng, plan = np.random.default_rng(5), plan_for(11)
     verdicts = {verdict_of(rng, plan, own_gain=0.4, cross_gain=0.4) for _ in range(30)}
     assert verdicts == {Verdict.LEAK, Verdict.INCONCLUSIVE}
+
+
+@pytest.mark.parametrize(("count", "expected"), [(32, Verdict.ISOLATED), (592, Verdict.LEAK)])
+def test_one_page_matched_by_chance_is_no_leak_but_one_whole_prompt_is(count, expected):
+    times = np.tile(np.linspace(10, 11, 100), (4, 1)) - np.array([[0], [5], [0], [0]])
+    counts = Samples([16] * 100, [592] * 100, [count] + [16] * 99, [16] * 100)
+    assert judge("route", Trials(Samples(*times.tolist()), counts), plan_for(21))[0].verdict is expected

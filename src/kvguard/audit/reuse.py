@@ -12,8 +12,8 @@ from kvguard.audit.findings import Finding, Measurement, Samples, Verdict
 from kvguard.audit.routes import Route, cached_tokens, fresh_prompt
 from kvguard.audit.statistics import Plan, compare_times
 
-# Random prompts never share this many tokens by chance.
-_HIT_TOKENS = 16
+# Counts come in whole pages, so one letter that matches by chance after a chat template can add a page.
+_LARGEST_PAGE = 256
 # A control that is surely below this AUC will not fire in any number of trials worth sending.
 _DEAD_CONTROL = 0.6
 
@@ -40,11 +40,15 @@ class Trials:
             getattr(self.seconds, name).append(round(reply.seconds, 6))
             getattr(self.cached_tokens, name).append(cached_tokens(reply))
 
-    def reported_hits(self) -> tuple[int, int]:
+    def reported_hits(self, margin: int = 0) -> tuple[int, int]:
         """Count A's and B's hits. What misses report too is a chat template or a public prefix."""
         counts = self.cached_tokens
-        floor = max(counts.a_first + counts.b_fresh) + _HIT_TOKENS
-        return sum(n >= floor for n in counts.a_repeat), sum(n >= floor for n in counts.b_same)
+        floor = max(counts.a_first + counts.b_fresh) + margin
+        return sum(n > floor for n in counts.a_repeat), sum(n > floor for n in counts.b_same)
+
+    def counts_show_leak(self, plan: Plan) -> bool:
+        """One hit longer than a page settles it. A shorter one is as likely to fall on a miss."""
+        return self.reported_hits(_LARGEST_PAGE)[1] > 0 or 0.5 ** self.reported_hits()[1] <= plan.level
 
     def measure(self, confidence: float) -> Measurement:
         # Each caller is compared with itself: a server may well be slower for one key.
@@ -62,7 +66,7 @@ async def check_reuse(client: Client, route: Route, plan: Plan, advance: Callabl
                 advance()
         except ProbeError as error:
             # Counts need no look, and a leak that they have shown stands.
-            if len(trials) < 2 or not trials.reported_hits()[1]:
+            if len(trials) < 2 or not trials.counts_show_leak(plan):
                 return Finding.failed(route.path, error)
         finding, settled = judge(route.path, trials, plan)
         if settled:
@@ -80,7 +84,7 @@ def judge(check: str, trials: Trials, plan: Plan) -> tuple[Finding, bool]:
     if plan.detects(seen.cross):
         evidence = f"{counted} B is faster on A's prompts (p = {seen.cross.p_value:.0e})."
         return Finding(check, Verdict.LEAK, evidence, measurement=seen), True
-    if cross_hits:
+    if trials.counts_show_leak(plan):
         return Finding(check, Verdict.LEAK, counted, measurement=seen), True
     if plan.clears(seen.control, seen.cross):
         return Finding(check, Verdict.ISOLATED, f"{counted} Only A is faster.", measurement=seen), True

@@ -45,7 +45,8 @@ async def _audit(settings: Settings, progress: Progress | None) -> Report:
     async with contextlib.aclosing(Client(settings)) as client:
         model = await find_model(client)
         routes, others = await find_routes(client, model)
-        plan = Plan.of(settings, measurements=len(routes) + 1)
+        # Times and counts on each route, and response order.
+        plan = Plan.of(settings, measurements=2 * len(routes) + 1)
         for route in routes:
             checks[route.path] = partial(check_reuse, client, route, plan, advance)
         checks[order.CHECK] = partial(order.check_order, client, routes[0], plan, advance)
