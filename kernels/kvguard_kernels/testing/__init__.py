@@ -1,0 +1,1 @@
+"""Random batches, a float64 reference and an interpreter repair, for tests and benchmarks of the kernels."""
