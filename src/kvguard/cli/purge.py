@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import ssl
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -50,7 +51,8 @@ def _base(text: str) -> str:
         url = httpx.URL(text.strip())
     except (httpx.InvalidURL, ValueError):
         url = httpx.URL()
-    if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.query or url.fragment:
+    addressed = re.fullmatch(rb"[\w.:-]+", url.raw_host) and 0 <= (url.port or 0) < 2**16
+    if url.scheme not in ("http", "https") or not addressed or url.userinfo or url.query or url.fragment:
         raise typer.BadParameter(
             "must be like http://HOST:PORT, with no password or query", param_hint="--url"
         )

@@ -13,73 +13,64 @@ from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
-from tomlkit.items import Table
+from tomlkit.items import AoT, Table
 
 from kvguard.policy.keys import index_keys
-from kvguard.policy.parsing import parse
-from kvguard.policy.reading import blame, check_size, decode, encoding_of, read_bytes
+from kvguard.policy.parsing import parse_toml, read_tables
+from kvguard.policy.reading import blame, check_size, collector_paused, decode, encoding_of, read_bytes
 from kvguard.policy.schema import Document
 from kvguard.policy.tenants import Roster
 from kvguard.policy.values import compose
 
+_REMOVED = secrets.token_hex(16)
 _UNEDITABLE = "this change cannot be made safely in the way the file is laid out; make it by hand"
-
-
-def validate(text: str) -> Document:
-    """All that loading checks except the secret, which whoever edits a policy need not have."""
-    document = parse(text)
-    Roster(document)
-    index_keys(document)
-    return document
 
 
 def read_document(path: Path) -> Document:
     with blame(path):
-        return validate(decode(read_bytes(path)))
+        return _validate(parse_toml(decode(read_bytes(path))))
 
 
 class Draft:
-    """`document` is the policy as it was read.
+    """`document` is the policy as it was read. Paths name tables, from the top of the file.
 
     Each change is made twice, to the text and to plain data, and the text must then parse to that data.
     So an unusual layout can make an edit fail, but cannot make it land in another tenant's table.
     """
 
     def __init__(self, text: str) -> None:
-        self.document = validate(text)
         self.text = text
-        self._expected = tomllib.loads(text)
+        self._expected = parse_toml(text)
+        self.document = _validate(self._expected)
 
     def change(self, path: tuple[str, ...], edit: Callable[[Any], object]) -> None:
         """Calls `edit` with the table at `path`."""
-        layout = tomlkit.parse(self.text)
-        for root in (self._expected, layout):
-            edit(_descend(root, path))
-        self.text = layout.as_string()
+        with self._layout(path) as layout:
+            for root in (self._expected, layout):
+                edit(_descend(root, path))
 
     def add_table(self, path: tuple[str, ...], settings: dict[str, Any]) -> None:
         parent = self._expected
         for name in path[:-1]:
             parent = parent.setdefault(name, {})
         parent[path[-1]] = settings
-        header = ".".join(tomlkit.key(name).as_string() for name in path)
-        self.text = self.text.rstrip("\n") + f"\n\n[{header}]\n{tomlkit.dumps(settings)}"
+        self.text = self.text.rstrip("\n") + f"\n\n{_header(path)}\n{tomlkit.dumps(settings)}"
 
     def remove_table(self, path: tuple[str, ...]) -> None:
-        """To tomlkit, the comment above the next table is part of this one, so comment lines all stay."""
-        expected = _descend(self._expected, path[:-1])
-        name = _spelling(expected, path[-1])
-        del expected[name]
-        layout = tomlkit.parse(self.text)
-        parent = _descend(layout, path[:-1])
-        table, mark = parent[name], secrets.token_hex(16)
-        if isinstance(table, Table) and not table.is_super_table():
-            for setting in list(table):
-                del table[setting]
-            table.comment(mark)
-        else:
-            del parent[name]
-        self.text = "\n".join(line for line in layout.as_string().split("\n") if mark not in line)
+        with self._layout(path) as layout:
+            parent = _descend(layout, path[:-1])
+            name = _spelling(parent, path[-1])
+            _hollow(parent, name)
+        del _descend(self._expected, path[:-1])[name]
+
+    def remove_item(self, path: tuple[str, ...], setting: str, index: int) -> None:
+        with self._layout(path) as layout:
+            _hollow(_descend(layout, path)[setting], index)
+        remaining = _descend(self._expected, path)[setting]
+        del remaining[index]
+        # A list that is written as [[tables]] vanishes with the last of them.
+        if not remaining:
+            self.change(path, lambda table: table.setdefault(setting, []))
 
     def verify(self) -> None:
         try:
@@ -88,13 +79,32 @@ class Draft:
             raise ValueError(_UNEDITABLE) from None
         if {"tenants": {}} | written != {"tenants": {}} | self._expected:
             raise ValueError(_UNEDITABLE)
-        validate(self.text)
+        _validate(written)
+
+    @contextlib.contextmanager
+    def _layout(self, path: tuple[str, ...]) -> Iterator[tomlkit.TOMLDocument]:
+        start, end = self._span(path)
+        layout = tomlkit.parse(self.text[start:end])
+        yield layout
+        kept = "\n".join(line for line in layout.as_string().split("\n") if _REMOVED not in line)
+        self.text = self.text[:start] + kept + self.text[end:]
+
+    def _span(self, path: tuple[str, ...]) -> tuple[int, int]:
+        """tomlkit needs most of a minute for the largest files, so it gets one table alone if it can."""
+        start = self.text.find(f"\n{_header(path)}") + 1
+        end = self.text.find("\n[", start) + 1 or len(self.text)
+        with contextlib.suppress(ValueError, StopIteration):
+            if start and _descend(tomllib.loads(self.text[start:end]), path) == _descend(
+                self._expected, path
+            ):
+                return start, end
+        return 0, len(self.text)
 
 
 @contextlib.contextmanager
 def editing(path: Path) -> Iterator[Draft]:
     """Keeps the file's encoding, line ends, mode and owner, and writes through a symlink."""
-    with blame(path), _locked(path) as target:
+    with blame(path), _locked(path) as target, collector_paused():
         before = read_bytes(target)
         text = decode(before)
         draft = Draft(text.replace("\r\n", "\n"))
@@ -145,6 +155,35 @@ def _replace(target: Path, content: bytes) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def _hollow(parent: Any, entry: str | int) -> None:
+    """To tomlkit, the comment above the next table is part of this one.
+
+    So a table is emptied and not deleted, and its header is marked for removal from the text.
+    """
+    item = parent[entry]
+    if isinstance(item, AoT):
+        for index in range(len(item)):
+            _hollow(item, index)
+    elif isinstance(item, Table) and not item.is_super_table():
+        for setting in list(item):
+            _hollow(item, setting)
+        item.comment(_REMOVED)
+    else:
+        del parent[entry]
+
+
+def _validate(tables: dict[str, Any]) -> Document:
+    """All that loading checks except the secret, which whoever edits a policy need not have."""
+    document = read_tables(tables)
+    Roster(document)
+    index_keys(document)
+    return document
+
+
+def _header(path: tuple[str, ...]) -> str:
+    return "[" + ".".join(tomlkit.key(name).as_string() for name in path) + "]"
 
 
 def _spelling(table: Any, name: str) -> str:

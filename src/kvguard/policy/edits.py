@@ -71,7 +71,7 @@ def revoke_key(path: Path, digest_start: str, at: float | None = None) -> Caller
         caller, index, key = _find_key(draft, digest_start)
         *place, setting = key_path(caller)
         if at is None:
-            draft.change(tuple(place), lambda table: table[setting].__delitem__(index))
+            draft.remove_item(tuple(place), setting, index)
         elif key.expires is None or at < key.expires:
             draft.change(tuple(place), lambda table: _put(table[setting], index, key.digest, at))
     return caller
@@ -103,9 +103,12 @@ def _find_key(draft: Draft, digest_start: str) -> tuple[Caller, int, Key]:
 
 def _put(keys: Any, index: int, digest: str, expires: float | None) -> None:
     entry: Any = digest
-    if expires is not None:
+    # A list that is written as [[tables]] can take only tables.
+    if expires is not None or (keys and all(isinstance(key, dict) for key in keys)):
         entry = tomlkit.inline_table() if isinstance(keys, Array) else {}
-        entry.update(digest=digest, expires=datetime.fromtimestamp(int(expires), UTC))
+        entry["digest"] = digest
+    if expires is not None:
+        entry["expires"] = datetime.fromtimestamp(int(expires), UTC)
     if index == len(keys):
         keys.append(entry)
     else:

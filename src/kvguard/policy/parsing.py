@@ -3,6 +3,7 @@
 import difflib
 import re
 import tomllib
+import unicodedata
 from typing import Any
 
 from pydantic import ValidationError
@@ -36,9 +37,11 @@ _CAUSES = {
 
 def parse(text: str) -> schema.Document:
     """Raises ValueError, with one problem a line."""
-    # Parsing takes seconds at this size, so the usual spelling is counted first.
-    _check_count("tenants", len(_TENANT_HEADER.findall(text)))
-    tables = _parse_toml(text)
+    return read_tables(parse_toml(text))
+
+
+def read_tables(written: dict[str, Any]) -> schema.Document:
+    tables = dict(written)
     _check_version(tables.get("version"))
     _normalise_names(tables)
     try:
@@ -50,21 +53,33 @@ def parse(text: str) -> schema.Document:
     raise ValueError("\n".join(problems))
 
 
-def _parse_toml(text: str) -> dict[str, Any]:
+def parse_toml(text: str) -> dict[str, Any]:
+    # Parsing takes seconds at this size, so the usual spelling is counted first.
+    _check_count("tenants", len(_TENANT_HEADER.findall(text)))
     try:
         return tomllib.loads(text)
     except RecursionError:
         cause = "values are nested too deeply"
     except ValueError as error:
-        cause = str(error)
-        if "table declaration" in cause or "key part" in cause:
-            cause += '; a name with spaces or non-ASCII letters needs quotes, as in [tenants."café"]'
+        cause = str(error) + _hint(str(error), text)
     raise ValueError(f"not valid TOML: {cause}")
+
+
+def _hint(cause: str, text: str) -> str:
+    """Names what a word processor or a web page put there, which looks right on the screen."""
+    if place := re.search(r"line (\d+), column (\d+)\)$", cause):
+        line = text.split("\n", int(place[1]))[int(place[1]) - 1]
+        found = line[int(place[2]) - 1 :][:1]
+        if found and not found.isascii() and not found.isalnum():
+            return f"; that is a {unicodedata.name(found, 'special character').lower()}, not plain ASCII"
+    if "table declaration" in cause or "key part" in cause:
+        return '; a name with spaces or non-ASCII letters needs quotes, as in [tenants."café"]'
+    return ""
 
 
 def _check_version(version: object) -> None:
     if type(version) is not int or version < 1:
-        raise SettingError(["version"], f"the file must start with `version = {schema.VERSION}`")
+        raise SettingError(["version"], f"the file needs `version = {schema.VERSION}`, unquoted, at its top")
     if version > schema.VERSION:
         raise SettingError(["version"], f"later than {schema.VERSION}, which this kvguard reads; upgrade it")
 

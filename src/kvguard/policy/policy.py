@@ -15,7 +15,7 @@ from kvguard.policy.keyring import Keyring, utf8
 from kvguard.policy.keys import Caller, index_keys, key_digest
 from kvguard.policy.namespace import Namespace
 from kvguard.policy.parsing import parse
-from kvguard.policy.reading import blame, decode, read_bytes, read_secret
+from kvguard.policy.reading import blame, collector_paused, decode, read_bytes, read_secret
 from kvguard.policy.schema import Document, GuardTable
 from kvguard.policy.tenants import CacheSettings, Roster, Tenant, split_share
 from kvguard.policy.values import SettingError, fold, read_name
@@ -60,7 +60,7 @@ class Policy:
     @classmethod
     def from_bytes(cls, content: bytes, path: Path) -> Self:
         """Reads `content` as if it were the file at `path`."""
-        with blame(path):
+        with blame(path), collector_paused():
             document = parse(decode(content))
             secret_path = path.parent / document.secret_file if document.secret_file else None
             return cls(

@@ -1,6 +1,7 @@
 """Reading the policy file and the secret, as editors and secret stores really save them."""
 
 import codecs
+import gc
 import os
 import re
 import stat
@@ -36,6 +37,18 @@ def blame(path: Path) -> Iterator[None]:
     except (OSError, ValueError) as error:
         lines = redact(_cause(error)).split("\n")
         raise PolicyError("\n".join(f"{path}: {line}" for line in lines)) from None
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A large policy is millions of objects and no cycle, which the collector would walk again and again."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
 
 
 def read_bytes(path: Path) -> bytes:

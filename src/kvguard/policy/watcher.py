@@ -40,6 +40,7 @@ class PolicyWatcher:
         self._judged: _Stamps | None = None
         self._seen: _Stamps | None = None
         self._seen_at = 0.0
+        self._retry_at = 0.0
         self._last_failure: tuple[str, str] | None = None
         try:
             content = read_bytes(policy.path)
@@ -50,8 +51,9 @@ class PolicyWatcher:
 
     def poll(self) -> Policy | None:
         """The new policy, or None. Raises PolicyError once for each bad version, and sets `failing`."""
-        stamps = self._stamps()
-        if stamps == self._judged or not self._settled(stamps):
+        stamps, started = self._stamps(), time.monotonic()
+        retry = self.failing and started >= self._retry_at
+        if (stamps == self._judged and not retry) or not self._settled(stamps):
             return None
         content = b""
         try:
@@ -61,8 +63,8 @@ class PolicyWatcher:
                 return None
             policy = self._judge(content)
         except PolicyError as error:
-            # A failure to read may pass with no change to the file, so that is tried again.
-            self._judged = stamps if content else None
+            # The cause may lie outside the file, so it is tried again, for a twentieth of the time at most.
+            self._judged, self._retry_at = stamps, started + 20 * (time.monotonic() - started)
             failure = (fingerprint(content), str(error))
             if failure == self._last_failure:
                 return None
