@@ -38,7 +38,9 @@ _IN_USE = tl.constexpr(Kind.IN_USE.value)
 _WRITE = tl.constexpr(Kind.WRITE.value)
 
 
-@triton.jit(do_not_specialize=["num_pages"], do_not_specialize_on_alignment=["rows_ptr", "lens_ptr", "loc_ptr"])
+@triton.jit(
+    do_not_specialize=["num_pages"], do_not_specialize_on_alignment=["rows_ptr", "lens_ptr", "loc_ptr"]
+)
 def _gate_kernel(
     tags_ptr: tl.tensor,
     claims_ptr: tl.tensor,

@@ -73,7 +73,9 @@ class Ledger:
             offsets = itertools.accumulate((count for _, count in writes), initial=0)
             spans = self._upload([(start, at) for (start, _), at in zip(writes, offsets, strict=False)])
         return Verdict(
-            self._gate(self.tags, self.claims, req_to_token, rows, seq_lens, out_cache_loc, spans, self.page_size)
+            self._gate(
+                self.tags, self.claims, req_to_token, rows, seq_lens, out_cache_loc, spans, self.page_size
+            )
         )
 
     def read_flags(self, rows: torch.Tensor, forward_stream: torch.cuda.Stream | None) -> Verdict:

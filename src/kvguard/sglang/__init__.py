@@ -1,0 +1,1 @@
+"""The only part of kvguard that imports SGLang."""

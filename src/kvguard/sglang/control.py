@@ -4,6 +4,7 @@ They ride on SGLang's dumper-control request: the one message with a free-form b
 reaches every rank of every replica at the same step. Each function returns one reply a replica.
 """
 
+import asyncio
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from kvguard.errors import PolicyError
 from kvguard.policy import Policy
 
 METHOD = "kvguard"
+_PURGE_POLLS = 200
+_PURGE_POLL_SECONDS = 0.05
 
 
 async def status(tokenizer_manager: Any) -> list[dict[str, Any]]:
@@ -42,7 +45,38 @@ async def reload(tokenizer_manager: Any, policy: Policy) -> None:
 
 async def purge(tokenizer_manager: Any, shares: Sequence[str]) -> list[dict[str, Any]]:
     """Erase the shares' cache entries and end their requests. Each reply has a receipt under `tiers`."""
-    return await _ask(tokenizer_manager, command="purge", shares=list(shares))
+    purges = await _ask(tokenizer_manager, command="purge", shares=list(shares))
+    # An ended request gives its pages back within a step or two, unless the server is paused.
+    for _ in range(_PURGE_POLLS):
+        progress = await _ask(tokenizer_manager, command="purge_progress", shares=list(shares))
+        if not any(replica["running"] or any(replica["left"].values()) for replica in progress):
+            break
+        await asyncio.sleep(_PURGE_POLL_SECONDS)
+    pairs = zip(*(sorted(r, key=lambda reply: reply["replica"]) for r in (purges, progress)), strict=True)
+    return [_receipt(*pair) for pair in pairs]
+
+
+def _receipt(purged: dict[str, Any], progress: dict[str, Any]) -> dict[str, Any]:
+    tiers: dict[str, dict[str, Any]] = {}
+    for tier in ("device", "host") if purged["host"] else ("device",):
+        found = purged["found"][tier]
+        zeroed = found - progress["left"][tier] if purged["scrub"] else 0
+        tiers[tier] = {
+            "zeroed_tokens": zeroed,
+            "unreachable_tokens": found - zeroed,
+            "survives_restart": True,
+        }
+    if purged["storage"]:
+        tiers["storage"] = {
+            "not_covered": "stored pages stay, encrypted, and their owner can load them until its epoch is raised",
+            "survives_restart": False,
+        }
+    return {
+        "replica": purged["replica"],
+        "requests_ended": purged["requests_ended"],
+        "requests_still_holding_pages": progress["running"],
+        "tiers": tiers,
+    }
 
 
 async def _ask(tokenizer_manager: Any, **body: Any) -> list[dict[str, Any]]:

@@ -1,9 +1,31 @@
 """SGLang's entry point into kvguard. It runs in every SGLang process, before the server starts."""
 
 import os
+from typing import Any
+
+from kvguard.errors import UnguardedError
 
 
 def register() -> None:
-    """Attach kvguard if `KVGUARD_POLICY` selects it. Otherwise SGLang behaves as it does without us."""
+    """Attach kvguard if `KVGUARD_POLICY` selects it. Otherwise only its backends' names are taken."""
+    from sglang.srt.mem_cache.registry import register_radix_cache_backend
+
+    from kvguard.sglang.features import BACKEND
+
     if not os.environ.get("KVGUARD_POLICY"):
+        register_radix_cache_backend(BACKEND, _refuse_without_policy)
         return
+    try:
+        from kvguard.sglang import start
+        from kvguard.sglang.scheduler import backend
+
+        start.attach_all()
+        # Last, so that the flag is unknown unless all before it has worked.
+        register_radix_cache_backend(BACKEND, backend.create)
+    except Exception as error:
+        # SGLang logs and drops an Exception from a plugin, and would go on to serve unguarded.
+        raise SystemExit(f"kvguard could not attach to SGLang: {error!r}") from error
+
+
+def _refuse_without_policy(_: Any) -> None:
+    raise UnguardedError("--radix-cache-backend kvguard needs KVGUARD_POLICY to name a policy file")

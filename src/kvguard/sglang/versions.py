@@ -22,6 +22,11 @@ def check_version(version: str = VERSION) -> None:
         )
 
 
+def check_scheduler(scheduler: Any) -> None:
+    if IS_1_0 and scheduler._emits_output_at_grammar_barrier():
+        raise UnguardedError("this scheduler sends tokens before kvguard has read their step's verdict")
+
+
 def set_salt(req: Any, salt: str) -> None:
     """Put a request in a namespace. Embedding requests arrive in none."""
     if not IS_1_0:

@@ -85,9 +85,13 @@ def serve(
     *flags: str,
     policy: Path | None = None,
     env: Mapping[str, str] | None = None,
+    faults: bool = False,
     timeout: float = 600,
 ) -> Iterator[Server]:
-    """Run SGLang on the CPU: under kvguard with a `policy`, stock without one."""
+    """Run SGLang on the CPU: under kvguard with a `policy`, stock without one.
+
+    With `faults`, the server loads the injector that `kvguard.testing.Faults` talks to.
+    """
     port = free_port()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGUARD_")}
     environment.pop("TRITON_INTERPRET", None)
@@ -102,10 +106,13 @@ def serve(
         open(Path(folder, "server.log"), "wb") as log,
         httpx.Client(base_url=url, timeout=300, trust_env=False) as http,
     ):
+        environment |= env or {}
+        if faults:
+            _offer_injector(Path(folder), environment)
         # A group of its own: when SGLang fails it kills its whole tree, and we end exactly that group.
         process = subprocess.Popen(
             [*command, *_FLAGS, *flags],
-            env=environment | dict(env or {}),
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
@@ -119,6 +126,18 @@ def serve(
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def _offer_injector(folder: Path, environment: dict[str, str]) -> None:
+    """Declare the injector as a plugin, to this server alone. An installed kvguard has no way to load it."""
+    record = folder / "kvguard_injector-0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: kvguard-injector\nVersion: 0\n")
+    (record / "entry_points.txt").write_text(
+        "[sglang.srt.plugins]\nkvguard_injector = kvguard.testing.injector:register\n"
+    )
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(folder)]))
+    environment["KVGUARD_INJECTOR_FOLDER"] = str(folder)
 
 
 def _wait_until_ready(server: Server, timeout: float) -> None:

@@ -1,0 +1,62 @@
+"""Public prefixes: how much of a prompt is public, and how the rest stays private in the same tree path.
+
+A path of SGLang's tree has one salt, so a prompt with a public part is keyed under the public salt. Its first
+private token is replaced, in the key alone, by a keyed hash of the namespace and that token. Paths never
+rejoin, so from there on it shares nothing with other namespaces, in the tree or in storage.
+"""
+
+import bisect
+import functools
+import itertools
+from array import array
+from collections.abc import Iterable, Sequence
+
+from kvguard.policy import Keyring
+
+# Above every vocabulary, and below the ids from 3 << 61 up that SGLang keeps for media.
+_HIDDEN_BASE = 1 << 62
+_HIDDEN_BITS = 61
+
+
+class PublicPrefixes:
+    def __init__(self, prefixes: Iterable[Sequence[int]], page_size: int, keyring: Keyring) -> None:
+        """Only whole pages can be shared, so each prefix is cut down to them."""
+        whole = {tuple(tokens[: len(tokens) - len(tokens) % page_size]) for tokens in prefixes}
+        self.prompts = [array("q", tokens) for tokens in sorted(whole) if tokens]
+        self.namespace = keyring.public_namespace()
+        self._page_size = page_size
+        self._keyring = keyring
+        self._longest = max(map(len, self.prompts), default=0)
+        self._hidden = functools.lru_cache(maxsize=4096)(self._hide)
+        overlap = sum(self._common(a, b) for a, b in itertools.pairwise(self.prompts))
+        self.pinned_tokens = sum(map(len, self.prompts)) - overlap
+
+    def public_len(self, prompt: "array[int]") -> int:
+        """Return the longest whole-page beginning that `prompt` has in common with a public prefix."""
+        head = prompt[: self._longest]
+        # In sorted order, the longest common beginning is with a neighbour.
+        at = bisect.bisect_left(self.prompts, head)
+        if at < len(self.prompts) and self.prompts[at] == head:
+            return len(head)
+        return max((self._common(head, near) for near in self.prompts[max(at - 1, 0) : at + 1]), default=0)
+
+    def key_tokens(self, tokens: "array[int]", public_len: int, salt: str) -> "array[int]":
+        """Return what stands for `tokens` under the public salt. `tokens` is left as it is."""
+        if len(tokens) <= public_len:
+            return tokens
+        tokens = tokens[:]
+        tokens[public_len] = self._hidden(salt, tokens[public_len])
+        return tokens
+
+    def _hide(self, salt: str, token: int) -> int:
+        digest = self._keyring.mac("private token", salt.encode(), token.to_bytes(8, "big", signed=True))
+        return _HIDDEN_BASE | int.from_bytes(digest[:8], "big") >> (64 - _HIDDEN_BITS)
+
+    def _common(self, a: "array[int]", b: "array[int]") -> int:
+        low, high = 0, min(len(a), len(b))
+        if a[:high] == b[:high]:
+            low = high
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle)
+        return low - low % self._page_size

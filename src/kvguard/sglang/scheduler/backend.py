@@ -1,0 +1,122 @@
+"""`--radix-cache-backend kvguard`: the one flag without which nothing is guarded, and so nothing starts."""
+
+import dataclasses
+import functools
+import logging
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.registry import create_unified_radix_cache
+from sglang.srt.mem_cache.unified_cache import tree_core_registry
+
+from kvguard.cache.public import PublicPrefixes
+from kvguard.errors import PolicyError, UnguardedError
+from kvguard.events import EventLog
+from kvguard.pages import Ledger, Scrubber
+from kvguard.policy import Policy
+from kvguard.sglang import features
+from kvguard.sglang.scheduler import pools, warmup
+from kvguard.sglang.scheduler.allocator import AllocatorGuard
+from kvguard.sglang.scheduler.incidents import Incidents
+from kvguard.sglang.scheduler.page_guard import PageGuard
+from kvguard.sglang.scheduler.radix_cache import GuardedRadixCache
+from kvguard.sglang.scheduler.ranks import Ranks
+from kvguard.sglang.scheduler.tree_core import GuardedTreeCore
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Setup:
+    """What a scheduler knows from its start, as its cache's `setup` attribute."""
+
+    policy: Policy
+    features: list[str]
+    given_up: list[str]
+    forward_stream: torch.cuda.Stream | None
+    next_tick: float = 0
+    audited_step: int = 0
+
+
+def create(ctx: Any) -> GuardedRadixCache:
+    """SGLang's factory."""
+    policy = Policy.load(os.environ["KVGUARD_POLICY"])
+    setting = features.settings_of(ctx.server_args)
+    allocator, runner = ctx.params.token_to_kv_pool_allocator, ctx.tp_worker.model_runner
+    buffers = pools.page_buffers(allocator)
+    given_up = _check_model(ctx, policy, tagged=buffers is not None)
+    overlaps = runner.device == "cuda" and not setting("disable_overlap_schedule")
+    forward_stream = runner.forward_stream if overlaps else None
+    tokens = [
+        warmup.tokenize(
+            p, ctx.tp_worker.tokenizer, setting("chat_template"), ctx.model_config, allocator.page_size
+        )
+        for p in policy.public_prefixes
+    ]
+    cache = assemble(
+        ctx.params,
+        policy,
+        PublicPrefixes(tokens, allocator.page_size, policy.keyring),
+        pools.ledger_of(runner) if policy.guard.check_pages else None,
+        Scrubber(buffers, forward_stream) if policy.guard.scrub and buffers is not None else None,
+        lambda params, cache_class: create_unified_radix_cache(
+            dataclasses.replace(ctx, params=params), cache_class=cache_class
+        ),
+    )
+    cache.setup = Setup(policy, features.in_force(ctx.server_args), given_up, forward_stream)
+    for sentence in given_up:
+        logger.warning("kvguard: %s", sentence)
+    return cache
+
+
+def assemble(
+    params: Any,
+    policy: Policy,
+    public: PublicPrefixes,
+    ledger: Ledger | None,
+    scrubber: Scrubber | None,
+    build: Callable[[Any, Any], Any] = lambda params, cache_class: cache_class(params),
+) -> GuardedRadixCache:
+    """Put the guarded cache together. It needs no model, so tests and benchmarks call this too."""
+    if tree_core_registry.get_tree_core_factory(features.BACKEND) is None:
+        tree_core_registry.register_tree_core_backend(features.BACKEND, GuardedTreeCore)
+    params.tree_core_backend = features.BACKEND
+    cache: GuardedRadixCache = build(params, functools.partial(GuardedRadixCache, public=public))
+    cache.allocator = AllocatorGuard(params.token_to_kv_pool_allocator, ledger, scrubber, cache.make_room)
+    if ledger is not None:
+        ranks = Ranks(params.tp_cache_group)
+        boot = ranks.highest([secrets.randbits(63)])[0]
+        incidents = Incidents(policy.keyring, EventLog(policy.event_log), ranks.rank, boot)
+        cache.pages = PageGuard(ledger, cache, incidents, ranks)
+    try:
+        cache.configure(policy.shares, policy.unlisted_settings)
+    except PolicyError as error:
+        raise PolicyError(f"{policy.path}: {error}") from None
+    return cache
+
+
+def _check_model(ctx: Any, policy: Policy, tagged: bool) -> list[str]:
+    """Refuse what only the loaded model shows, and say what the policy gives up."""
+    allocator = ctx.params.token_to_kv_pool_allocator
+    pool = f"{type(allocator.get_kvcache()).__name__} with {type(allocator).__name__}"
+    if policy.guard.check_pages and (not tagged or ctx.model_config.is_encoder_decoder):
+        raise UnguardedError(
+            f"kvguard cannot tag the pages of this model's KV pool ({pool}). "
+            "With `check_pages = false` under [guard] it still keeps namespaces apart"
+        )
+    if ctx.is_hybrid_swa and ctx.full_tokens_per_layer == 0:
+        raise UnguardedError("kvguard cannot guard a model whose layers all have a sliding window")
+    if policy.public_prefixes and (ctx.disable_radix_cache or ctx.is_hybrid_swa or ctx.is_hybrid_ssm):
+        raise UnguardedError("public_prefixes need the radix cache, and a model with one KV pool")
+    given_up = []
+    if not policy.guard.check_pages:
+        given_up.append("check_pages is off: a bookkeeping fault can hand one tenant another's KV unnoticed")
+    if not policy.guard.scrub:
+        given_up.append("scrub is off: a freed page keeps its bytes until it is overwritten")
+    elif not tagged:
+        given_up.append(f"{pool} cannot be scrubbed: a freed page keeps its bytes until it is overwritten")
+    return given_up

@@ -1,0 +1,21 @@
+"""Agreement between tensor-parallel ranks. Ranks that end or evict different things hang."""
+
+from collections.abc import Sequence
+
+import torch
+
+
+class Ranks:
+    """Every rank must call `highest` at the same points, so no call may depend on a local finding."""
+
+    def __init__(self, cpu_group: torch.distributed.ProcessGroup | None) -> None:
+        self._group = cpu_group
+        self.alone = cpu_group is None or cpu_group.size() == 1
+        self.rank = 0 if cpu_group is None else cpu_group.rank()
+
+    def highest(self, values: Sequence[int]) -> list[int]:
+        if self.alone:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.int64)
+        torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MAX, self._group)
+        return tensor.tolist()

@@ -1,0 +1,46 @@
+"""What must hold before any SGLang process serves: a tested version, a policy, and every hook attached."""
+
+import os
+from typing import Any
+
+from kvguard.policy import Policy
+from kvguard.sglang import features, versions
+from kvguard.sglang.front.hooks import HOOKS as FRONT_HOOKS
+from kvguard.sglang.hooks import Hook, attach, verify
+from kvguard.sglang.scheduler.hooks import HOOKS as SCHEDULER_HOOKS
+
+
+def attach_all() -> None:
+    for hooks in _ALL:
+        attach(hooks)
+
+
+def check(server_args: Any) -> None:
+    versions.check_version()
+    features.check(server_args)
+    for hooks in _ALL:
+        verify(hooks)
+
+
+def _check_server_args(original: Hook, server_args: Any) -> None:
+    """In the launching process, so that a refusal comes before any model is loaded."""
+    check(server_args)
+    Policy.load(os.environ["KVGUARD_POLICY"])
+    original(server_args)
+
+
+def _init_scheduler(original: Hook, scheduler: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:
+    """Again in each scheduler, which some launchers start without the check above."""
+    check(server_args)
+    original(scheduler, server_args, *args, **kwargs)
+    versions.check_scheduler(scheduler)
+
+
+_ALL: tuple[dict[str, Hook], ...] = (
+    FRONT_HOOKS,
+    SCHEDULER_HOOKS,
+    {
+        "sglang.srt.server_args.ServerArgs.check_server_args": _check_server_args,
+        "sglang.srt.managers.scheduler.Scheduler.__init__": _init_scheduler,
+    },
+)

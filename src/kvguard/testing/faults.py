@@ -1,0 +1,87 @@
+"""Injecting bookkeeping faults into a server that was started with `serve(..., faults=True)`.
+
+faults = Faults(server)
+faults.arm(Fault("foreign_page", victim=prompt_b, other=prompt_a, step=1))
+...send prompt_a, then prompt_b...
+assert faults.fired()
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import zmq
+
+from kvguard.errors import KvguardError
+from kvguard.testing.server import Server
+
+FaultKind = Literal[
+    "foreign_page",  # the row names `other`'s pages
+    "swap",  # two neighbouring pages change places in the row
+    "index",  # the row holds `value`
+    "foreign_write",  # the slot to be written is `other`'s
+    "handed_in_use",  # the last page written, in the row too, is one of `other`'s
+    "freed_in_use",  # the page is freed, and is the next to be handed out
+    "freed_twice",  # the same, twice
+    "free_page_freed",  # a page on the free list is freed again
+    "kv_indices",  # the Triton backend's own list names `other`'s slot, after the gate has run
+]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Fires once. Requests are named by the token ids that their prompts begin with."""
+
+    kind: FaultKind
+    victim: Sequence[int]
+    other: Sequence[int] = ()
+    """A request that runs, or is cached, and whose prefill came after this fault was armed."""
+    step: int | Literal["chunk"] = 0
+    """0 is the prefill (its last chunk), 1 the first decode step, and "chunk" a middle prefill chunk."""
+    position: int = 0
+    """The first token affected. A negative one counts from the end of the sequence."""
+    count: int = 1
+    value: int = 0
+    after_launch: bool = False
+    """Strike just after that step was launched, and not just before."""
+    retract: bool = False
+    """Make the scheduler retract a request before it reads that step's result."""
+
+
+class Faults:
+    """The injector in one scheduler process."""
+
+    def __init__(self, server: Server, rank: int = 0, replica: int = 0) -> None:
+        self._address = f"ipc://{server.folder}/injector-{replica}-{rank}"
+
+    def arm(self, fault: Fault) -> None:
+        self._ask("arm", fault=dataclasses.asdict(fault))
+
+    def fired(self) -> dict[str, Any] | None:
+        """Return None if the last fault is still waiting, else its `page` and the victim's `retractions`."""
+        fired: dict[str, Any] | None = self._ask("fired")
+        return fired
+
+    def gather(self, count: int) -> None:
+        """Hold the next `count` requests back until all have come, so that they surely run together."""
+        self._ask("gather", count=count)
+
+    def pool(self) -> dict[str, int]:
+        """Wait until the server is idle, then count pages without the ledger's help.
+
+        `free`, `cached`, `twice` (listed more than once), `lost` (listed nowhere), and `residue`: pages
+        outside the tree that hold a byte other than zero.
+        """
+        return dict(self._ask("pool"))
+
+    def _ask(self, command: str, **arguments: Any) -> Any:
+        with zmq.Context.instance().socket(zmq.REQ) as socket:
+            socket.setsockopt(zmq.LINGER, 0)
+            socket.connect(self._address)
+            socket.send_json({"command": command, **arguments})
+            if not socket.poll(120_000):
+                raise KvguardError(
+                    "the injector does not answer: is the server alive, and has it faults=True?"
+                )
+            return socket.recv_json()

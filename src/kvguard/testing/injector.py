@@ -1,0 +1,165 @@
+"""The scheduler's side of `kvguard.testing.faults`. It works on stock SGLang too."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+import zmq
+from sglang.srt.runtime_context import get_parallel
+
+from kvguard.sglang.hooks import Hook, attach
+from kvguard.testing.census import census
+from kvguard.testing.faults import Fault
+
+
+def register() -> None:
+    attach({"sglang.srt.managers.scheduler.Scheduler.run_event_loop": _run_event_loop})
+
+
+def _run_event_loop(original: Hook, scheduler: Any) -> None:
+    injector = _Injector(scheduler)
+    # On the instance, which puts these outside kvguard's hooks on the class.
+    scheduler.run_batch = functools.partial(injector.run_batch, scheduler.run_batch)
+    scheduler.process_input_requests = functools.partial(injector.receive, scheduler.process_input_requests)
+    scheduler.maybe_sleep_on_idle = functools.partial(injector.sleep, scheduler.maybe_sleep_on_idle)
+    original(scheduler)
+
+
+class _Injector:
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._allocator = scheduler.token_to_kv_pool_allocator
+        self._table = scheduler.req_to_token_pool.req_to_token
+        self._page_size: int = self._allocator.page_size
+        self._fault: Fault | None = None
+        self._struck: tuple[Any, int] | None = None
+        self._other_slots: torch.Tensor | None = None
+        self._awaited = 0
+        self._held: list[Any] = []
+        self._owes_census = False
+        self._socket = zmq.Context.instance().socket(zmq.REP)
+        place = f"{get_parallel().dp_rank or 0}-{get_parallel().tp_rank}"
+        self._socket.bind(f"ipc://{os.environ['KVGUARD_INJECTOR_FOLDER']}/injector-{place}")
+        if scheduler.idle_sleeper is not None:
+            scheduler.idle_sleeper.poller.register(self._socket, zmq.POLLIN)
+
+    def receive(self, original: Hook, messages: list[Any]) -> None:
+        if self._awaited:
+            self._held += [message for message in messages if hasattr(message, "sampling_params")]
+            messages = [message for message in messages if not hasattr(message, "sampling_params")]
+            if len(self._held) >= self._awaited:
+                messages, self._held, self._awaited = messages + self._held, [], 0
+        original(messages)
+        if not self._owes_census and self._socket.poll(0):
+            self._answer(self._socket.recv_json())
+
+    def sleep(self, original: Hook) -> None:
+        """SGLang gets here only when it is idle, and has passed its own check of the pool."""
+        if self._owes_census:
+            self._owes_census = False
+            self._socket.send_json(census(self._scheduler.tree_cache))
+        original()
+
+    def _answer(self, message: Any) -> None:
+        reply = None
+        match message["command"]:
+            case "arm":
+                self._fault, self._struck, self._other_slots = Fault(**message["fault"]), None, None
+            case "gather":
+                self._awaited = message["count"]
+            case "fired" if self._struck is not None:
+                reply = {"page": self._struck[1], "retractions": self._struck[0].retraction_count}
+            case "pool":
+                self._owes_census = True
+                return
+        self._socket.send_json(reply)
+
+    def run_batch(self, original: Hook, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        fault = self._fault
+        index = None if fault is None else self._find_victim(fault, batch)
+        if fault is None or index is None:
+            return original(batch, *args, **kwargs)
+        self._fault = None
+        if not fault.after_launch:
+            self._strike(fault, batch, index)
+        result = original(batch, *args, **kwargs)
+        if fault.after_launch:
+            self._strike(fault, batch, index)
+        if fault.retract:
+            _once(self._allocator, "check_decode_capacity", lambda *_, **__: False)
+        return result
+
+    def _find_victim(self, fault: Fault, batch: Any) -> int | None:
+        found = None
+        for index, (req, length) in enumerate(zip(batch.reqs, batch.seq_lens.tolist(), strict=True)):
+            prompt = req.origin_input_ids.tolist()
+            if req.kv.req_pool_idx is None:
+                continue
+            if fault.other and prompt[: len(fault.other)] == fault.other:
+                self._other_slots = self._table[req.kv.req_pool_idx, :length].clone()
+            elif found is None and prompt[: len(fault.victim)] == fault.victim:
+                in_middle = length < len(prompt) and batch.prefix_lens[index] > 0
+                if in_middle if fault.step == "chunk" else length - len(prompt) == fault.step:
+                    found = index
+        return None if fault.other and self._other_slots is None else found
+
+    def _strike(self, fault: Fault, batch: Any, index: int) -> None:
+        req, length, size = batch.reqs[index], int(batch.seq_lens[index]), self._page_size
+        row = self._table[req.kv.req_pool_idx]
+        at = fault.position % length
+        page = int(row[at]) // size
+        other = self._other_slots if self._other_slots is not None else row
+        counts = [1] * len(batch.reqs) if batch.forward_mode.is_decode() else batch.extend_lens
+        loc_end = sum(counts[: index + 1])
+        match fault.kind:
+            case "foreign_page":
+                row[at : at + fault.count] = other[at : at + fault.count]
+                page = int(other[at + fault.count - 1]) // size
+            case "swap":
+                row[[at, at + size]] = row[[at + size, at]]
+            case "index":
+                row[at] = fault.value
+            case "foreign_write":
+                batch.out_cache_loc[loc_end - 1] = other[(length - 1) % size]
+                page = int(other[0]) // size
+            case "handed_in_use":
+                offset = (length - 1) % size
+                written = min(offset + 1, counts[index])
+                taken = other[offset + 1 - written : offset + 1]
+                batch.out_cache_loc[loc_end - written : loc_end] = row[length - written : length] = taken
+                page = int(other[0]) // size
+            case "freed_in_use" | "freed_twice":
+                for _ in range(1 + (fault.kind == "freed_twice")):
+                    self._free_to_front(page)
+            case "free_page_freed":
+                page = int(self._allocator.free_pages[0])
+                self._free_to_front(page)
+            case "kv_indices":
+                self._corrupt_kv_indices(index, at, int(other[at]))
+                page = int(other[at]) // size
+        self._struck = req, page
+
+    def _free_to_front(self, page: int) -> None:
+        self._allocator.free_page_ids(torch.tensor([page], device=self._table.device))
+        if int(self._allocator.free_pages[0]) != page or self._page_size == 1:
+            self._allocator.free_pages = self._allocator.free_pages.roll(1)
+
+    def _corrupt_kv_indices(self, index: int, position: int, slot: int) -> None:
+        backend = self._scheduler.tp_worker.model_runner.attn_backend
+        build = backend.init_forward_metadata
+
+        def build_and_corrupt(*args: Any, **kwargs: Any) -> None:
+            build(*args, **kwargs)
+            metadata = backend.forward_metadata
+            metadata.kv_indices[int(metadata.kv_indptr[index]) + position] = slot
+
+        _once(backend, "init_forward_metadata", build_and_corrupt)
+
+
+def _once(target: Any, name: str, replacement: Hook) -> None:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        delattr(target, name)
+        return replacement(*args, **kwargs)
+
+    setattr(target, name, call)
