@@ -9,9 +9,10 @@ import pytest
 
 KEY = "the-admin-key"
 ANSWERS = {
-    "good": (200, '{"tiers": {"device": "zeroed"}}'),
+    "good": (200, '{"replicas": [{"replica": 0}]}'),
     "denied": (401, f'{{"error": "Bearer {KEY} is unknown"}}'),
     "login": (200, "<html>Sign in</html>"),
+    "other": (200, '{"status": "ok"}'),
     "moved": (307, ""),
 }
 
@@ -46,18 +47,18 @@ def test_the_receipt_holds_the_servers_answer(kvguard, server, flags, subject):
     assert server.seen == [("/good/kvguard/purge", f"Bearer {KEY}", subject)]
     assert result.code == 0
     assert result.json().items() >= {"version": 1, "ok": True, **subject}.items()
-    assert result.json()["servers"][0]["answer"] == {"tiers": {"device": "zeroed"}}
+    assert result.json()["servers"][0]["answer"] == {"replicas": [{"replica": 0}]}
 
 
 def test_every_server_is_tried_and_any_failure_fails_the_command(kvguard, server):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         urls = [f"http://127.0.0.1:{closed.getsockname()[1]}"]
-        urls += [f"{server.url}/{name}" for name in ("denied", "login", "moved", "good")]
+        urls += [f"{server.url}/{name}" for name in ("denied", "login", "other", "moved", "good")]
         result = kvguard("purge", "acme", *(f"--url={url}" for url in urls))
     assert (result.code, result.json()["ok"]) == (1, False)
-    assert [entry["ok"] for entry in result.json()["servers"]] == [False, False, False, False, True]
-    assert len(server.seen) == 4, "the redirect was followed"
+    assert [entry["ok"] for entry in result.json()["servers"]] == [False] * 5 + [True]
+    assert len(server.seen) == 5, "the redirect was followed"
     assert KEY not in result.out + result.err
 
 

@@ -74,6 +74,6 @@ def _ask(http: httpx.Client, base: str, key: str, subject: dict[str, str]) -> di
     result = {"status": response.status_code, "answer": answer}
     if response.status_code != httpx.codes.OK:
         return {"ok": False, "error": f"HTTP {response.status_code}", **result}
-    if not isinstance(answer, dict):
+    if not isinstance(answer, dict) or not answer.get("replicas"):
         return {"ok": False, "error": "the answer is not a kvguard receipt", **result}
     return {"ok": True, **result}
