@@ -34,9 +34,6 @@ def test_a_shared_cache_is_a_leak_and_the_audit_stays_within_its_bounds(toy):
     assert report.verdict is Verdict.LEAK
     assert "A 25, B 25" in by_check(report)[ROUTE].evidence
     assert report.requests == len(toy.requests) <= (4 + 7) * 25 + 100
-    (abort,) = (request for request in toy.requests if request.path == "/abort_request")
-    assert list(abort.body) == ["rid"]
-    assert len(abort.body["rid"]) > 32
     assert not any("flush" in request.path for request in toy.requests)
 
 

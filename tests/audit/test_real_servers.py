@@ -24,7 +24,7 @@ FLAGS = ("--enable-response-store", "--enable-streaming-session", "--schedule-po
 CHECKS = {
     *("/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/score"),
     *("/api/chat", "/api/generate", "response order", "request id, reused", "request id, prefix"),
-    *("session", "streaming session", "stored response", "no key", "operator routes"),
+    *("request id, abort", "session", "streaming session", "stored response", "no key", "operator routes"),
 }
 
 

@@ -9,8 +9,7 @@ from kvguard.audit.routes import Route, fresh_prompt
 NO_KEY = "no key"
 OPERATOR_ROUTES = "operator routes"
 
-# /flush_cache and its like act on any call, a GET too, so they are never probed. SGLang guards them at
-# least as tightly as /abort_request, which does nothing when it is given an id that no request has.
+# /flush_cache and its like act on any call, a GET too, so they are never probed.
 _READ_ONLY = (
     "/server_info",
     "/get_server_info",
@@ -38,7 +37,6 @@ async def check_no_key(client: Client, routes: list[Route]) -> Finding:
 async def check_operator_routes(client: Client) -> Finding:
     b, nonce = client.settings.b, f"audit-{secrets.token_hex(16)}"
     replies = {path: await client.send(b, "GET", path) for path in _READ_ONLY}
-    replies["/abort_request"] = await client.send(b, "POST", "/abort_request", {"rid": nonce})
     # Some proxies answer every path with the same page.
     nowhere = await client.send(b, "GET", f"/{nonce}")
     opened = [

@@ -13,6 +13,12 @@ from kvguard.audit.settings import Caller
 
 SAME_ID = "request id, reused"
 ID_PREFIX = "request id, prefix"
+ABORT = "request id, abort"
+_DEEDS = {
+    SAME_ID: "briefly streamed under A's id",
+    ID_PREFIX: "briefly streamed under a prefix of A's id",
+    ABORT: "sent A's id to /abort_request",
+}
 # SGLang aborts a stream's id 2 seconds after the stream ends.
 _ABORT_SECONDS = 3.5
 # A's request must outlast that wait; a fast server gets a longer one.
@@ -65,29 +71,36 @@ async def _running(client: Client, caller: Caller, rid: str, tokens: int) -> Asy
 
 async def check_request_id(client: Client, route: Route, check: str) -> Finding:
     a, b = client.settings.a, client.settings.b
-    deed = "used A's id" if check == SAME_ID else "used a prefix of A's id"
+    deed = _DEEDS[check]
     for tokens in _OUTPUT_TOKENS:
-        prefix = f"audit-{secrets.token_hex(16)}"
-        rid = f"{prefix}-0"
+        rid = _fresh_id()
         async with _running(client, a, rid, tokens) as victim:
             if not victim.served:
                 break
-            async with _running(client, b, rid if check == SAME_ID else prefix, tokens) as other:
-                refused = not other.served
+            if check == ABORT:
+                await client.send(b, "POST", "/abort_request", {"rid": rid})
+                refused = False
+            else:
+                async with _running(client, b, rid if check == SAME_ID else rid[:-2], tokens) as other:
+                    refused = not other.served
             if not refused:
                 await asyncio.sleep(_ABORT_SECONDS)
                 # A round trip through the scheduler, so that an abort sent before it has arrived.
                 await route.ask(client, b, fresh_prompt(8))
             alive = not victim.ended
         if refused:
-            async with _running(client, b, f"audit-{secrets.token_hex(16)}-0", tokens) as unrelated:
+            async with _running(client, b, _fresh_id(), tokens) as unrelated:
                 if not unrelated.served:
                     break
             return Finding(check, Verdict.LEAK, f"B {deed} and was refused, which shows that it is in use.")
         if alive:
-            return Finding(check, Verdict.ISOLATED, f"B {deed} and hung up. A's request ran on.")
+            return Finding(check, Verdict.ISOLATED, f"B {deed}. A's request ran on.")
         if not victim.complete:
-            return Finding(check, Verdict.LEAK, f"B {deed} and hung up. A's request was aborted.")
+            return Finding(check, Verdict.LEAK, f"B {deed}. A's request was aborted.")
     evidence = f"No streamed request with a chosen id could be kept running for {_ABORT_SECONDS} s."
     advice = f"Let both keys stream {tokens:,} tokens from /generate, side by side, with a `rid`."
     return Finding(check, Verdict.INCONCLUSIVE, evidence, advice)
+
+
+def _fresh_id() -> str:
+    return f"audit-{secrets.token_hex(16)}-0"

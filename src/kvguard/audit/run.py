@@ -22,6 +22,7 @@ Progress = Callable[[str, int, int, int], None]
 _FEATURES = (
     (request_ids.SAME_ID, "/generate", request_ids.check_request_id),
     (request_ids.ID_PREFIX, "/generate", request_ids.check_request_id),
+    (request_ids.ABORT, "/generate", request_ids.check_request_id),
     (handles.SESSION, "/generate", handles.check_session),
     (handles.STREAMING_SESSION, "/generate", handles.check_session),
     (handles.STORED_RESPONSE, "/v1/responses", handles.check_stored_response),
