@@ -1,6 +1,7 @@
 """SGLang's CPU platform, declared out of tree so that it needs no CPU build of `sgl_kernel`."""
 
 import os
+from typing import Any
 
 from sglang.srt.platforms.cpu import CpuSRTPlatform
 from sglang.srt.platforms.device_mixin import PlatformEnum
@@ -14,3 +15,13 @@ class CpuPlatform(CpuSRTPlatform):
 
     def get_default_attention_backend(self) -> str:
         return "torch_native"
+
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        # The only way of copying to a host pool that `host_pools` provides.
+        server_args.hicache_io_backend = "direct"
+        server_args.hicache_mem_layout = "layer_first"
+
+    def init_backend(self) -> None:
+        from kvguard.sglang.cpu import host_pools
+
+        host_pools.install()
