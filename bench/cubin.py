@@ -13,7 +13,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 _TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
-_SHARED_BYTES_PER_SM = {80: 164 * 1024, 90: 228 * 1024, 100: 228 * 1024}
+_SHARED_BYTES_PER_SM = {80: 164 * 1024, 86: 100 * 1024, 89: 100 * 1024, 90: 228 * 1024, 100: 228 * 1024}
 _INSTRUCTION = re.compile(r"^\s*/\*([0-9a-f]{4,})\*/\s+([^;]*);", re.MULTILINE)
 _BRANCH = re.compile(r"\bBRA\b.*0x([0-9a-f]+)")
 
@@ -65,7 +65,9 @@ def _describe(kernel, sm: int) -> dict:
 def _resident_blocks(registers: int, shared: int, warps: int, sm: int) -> int:
     # An SM has four banks of 16,384 registers, given out 256 at a time, and keeps 1 KiB a block for itself.
     by_registers = 4 * (16384 // (triton.cdiv(registers, 8) * 256)) // warps
-    return min(by_registers, _SHARED_BYTES_PER_SM[sm] // (shared + 1024), 64 // warps, 32)
+    return min(
+        by_registers, _SHARED_BYTES_PER_SM[sm] // (shared + 1024), (48 if sm in (86, 89) else 64) // warps
+    )
 
 
 def _softmax_loops(dump: str) -> list[int]:

@@ -5,6 +5,7 @@ python bench/stock.py      # where it is installed: copies three files into benc
 
 import importlib.metadata
 import importlib.util
+import math
 import shutil
 import sys
 from pathlib import Path
@@ -46,6 +47,22 @@ def use() -> str:
         fetch()
     sys.path.insert(0, str(FOLDER))
     return (FOLDER / "VERSION").read_text()
+
+
+def pretend_gpu(sm: int) -> None:
+    """Make stock's extend choose the tiles that it would on that GPU."""
+    from sglang.kernels.ops.attention import extend_attention
+
+    extend_attention._is_cuda, extend_attention.CUDA_CAPABILITY = True, divmod(sm, 10)
+
+
+def split_counts(batch, cores: int) -> tuple[int, int]:
+    """Return how many splits SGLang gives a batch of equal lengths, and how many it has room for."""
+    layer = batch.layer
+    room = min(2 ** math.ceil(math.log2(cores)), 256) if batch.kv.is_latent else 8
+    programs = len(batch.kv.rows) * math.ceil(layer.heads / min(16, layer.heads // layer.kv_heads))
+    wanted = cores * max(1, math.log2(int(batch.kv.ends.max()) / 64))
+    return min(math.ceil(wanted / programs), room), room
 
 
 def attend(batch, splits, dependent_launch=False):

@@ -13,7 +13,6 @@ from kvguard_kernels.softmax import LOG2_E, NO_SCORE, attend, head_constants, lo
 # Weights are rounded against the running peak, so FP8 results depend on where tiles and splits begin.
 # These are SGLang's boundaries.
 _BLOCK_N = tl.constexpr(32)
-_BLOCK_H = tl.constexpr(16)
 
 
 @dataclass(frozen=True)
@@ -69,8 +68,9 @@ def decode_attention(
     kv_heads = kv.k.shape[1]
     group = heads // kv_heads
     shared = {"HEADS": heads, "MAX_SPLITS": max_splits, "DEPENDENT_LAUNCH": dependent_launch}
+    tuning = _tuning(kv, group)
     # Head tiles come first in the grid: neighbouring programs then read the same lists, tags and slots.
-    _decode_split_kernel[kv_heads * triton.cdiv(group, _BLOCK_H.value), batch, max_splits](
+    _decode_split_kernel[kv_heads * triton.cdiv(group, tuning["BLOCK_H"]), batch, max_splits](
         *(q, kv.k, kv.v, splits.counts, splits.values, splits.weights),
         *kv.check_arguments(),
         scale * kv.k_scale * LOG2_E,
@@ -83,7 +83,7 @@ def decode_attention(
         LOGIT_CAP=logit_cap * LOG2_E,
         **head_constants(q.shape[2], value_size),
         **shared,
-        **_tuning(kv, group),
+        **tuning,
     )
     block_splits = min(triton.next_power_of_2(max_splits), 32)
     block_value = min(triton.next_power_of_2(value_size), 4096 // block_splits)
@@ -107,12 +107,14 @@ def _tuning(kv: PagedKV, group: int) -> dict[str, int]:
     size, fp8 = max(kv.k.shape[2], kv.v.shape[2]), kv.k.dtype == FP8
     # Three stages fetch the next slots during a tile. Five also fetch the next tile, if that is small.
     tuning = {"num_warps": 4, "num_stages": 5 if fp8 and not kv.is_latent else 3}
-    tuning["BLOCK_CHECK"] = 256 if size <= 64 else 512  # any wider, and the check sets the register count
+    tuning["BLOCK_H"] = 8 if group == 1 else 16
+    # Any wider, and the check would need more registers than the loop.
+    tuning["BLOCK_CHECK"] = 256 if size <= 64 or (size <= 128 and not fp8 and kv.guard.page_size > 1) else 512
     tuning["TIGHT"] = fp8 and kv.is_latent  # what is hoisted out of this loop spills
     if fp8 and group == 1:
-        tuning |= {"num_stages": 2, "maxnreg": 80 if size <= 128 else 128}
-    elif not fp8 and 64 < size < 128:
-        tuning["maxnreg"] = 72
+        tuning |= {"num_stages": 3, "maxnreg": 80} if size <= 128 else {"num_stages": 1, "maxnreg": 128}
+    elif not fp8 and size <= 128:
+        tuning["maxnreg"] = 56 if size <= 64 and group == 1 else 64 if size <= 64 else 72
     return tuning
 
 
@@ -157,11 +159,12 @@ def _decode_split_kernel(
     PAGE_SIZE: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     LOGIT_CAP: tl.constexpr,
+    BLOCK_H: tl.constexpr,
     BLOCK_CHECK: tl.constexpr,
     TIGHT: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(GROUP, _BLOCK_H)
+    tiles = tl.cdiv(GROUP, BLOCK_H)
     kv_head = tl.program_id(0) // tiles
     request = tl.program_id(1).to(tl.int64)
     split = tl.program_id(2)
@@ -181,7 +184,7 @@ def _decode_split_kernel(
         first_position, start, stop, num_pages, PAGE_SIZE, BLOCK_CHECK,
     )  # fmt: skip
 
-    member = tl.program_id(0) % tiles * _BLOCK_H + tl.arange(0, _BLOCK_H)
+    member = tl.program_id(0) % tiles * BLOCK_H + tl.arange(0, BLOCK_H)
     head = kv_head * GROUP + tl.minimum(member, GROUP - 1)
     q_ptrs = q_ptr + request * q_stride + head * q_head_stride
     q = load_heads(q_ptrs, KEY, BLOCK_KEY)
@@ -191,10 +194,12 @@ def _decode_split_kernel(
         q = q.to(k_ptr.dtype.element_ty)
         if not LATENT:
             q_tail = q_tail.to(k_ptr.dtype.element_ty)
+    elif k_ptr.dtype.element_ty == tl.float8e4nv:
+        q, q_tail = q.to(tl.float16), q_tail.to(tl.float16)  # FP8 widens to this in a single instruction
 
-    weighted = tl.zeros([_BLOCK_H, BLOCK_VALUE], tl.float32)
-    peak = tl.full([_BLOCK_H], NO_SCORE, tl.float32)
-    total = tl.zeros([_BLOCK_H], tl.float32)
+    weighted = tl.zeros([BLOCK_H, BLOCK_VALUE], tl.float32)
+    peak = tl.full([BLOCK_H], NO_SCORE, tl.float32)
+    total = tl.zeros([BLOCK_H], tl.float32)
     k_ptr += kv_head.to(tl.int64) * K_HEAD_STRIDE
     v_ptr += kv_head.to(tl.int64) * V_HEAD_STRIDE
     for block in tl.range(start, stop, _BLOCK_N, disable_licm=TIGHT):

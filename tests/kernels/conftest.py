@@ -12,3 +12,14 @@ def device(request):
     if request.param == "cpu":
         repair()
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _skip_fp8_on_older_gpus(request):
+    layer = request.node.callspec.params.get("layer") if hasattr(request.node, "callspec") else None
+    if (
+        getattr(layer, "fp8", False)
+        and torch.cuda.is_available()
+        and torch.cuda.get_device_capability() < (8, 9)
+    ):
+        pytest.skip("this GPU has no FP8")

@@ -40,7 +40,8 @@ both_modes = pytest.mark.parametrize("new", [None, [3, 9, 2]], ids=["decode", "e
 
 
 def splits_for(batch, counts):
-    splits = Splits.even(max(counts), len(counts), batch.layer.heads, batch.layer.value_size, batch.q.device)
+    room = max(3, *counts)  # mostly the same, since each size is a kernel to compile
+    splits = Splits.even(room, len(counts), batch.layer.heads, batch.layer.value_size, batch.q.device)
     splits.counts.copy_(torch.tensor(counts))
     splits.values.fill_(float("nan"))
     splits.weights.fill_(float("nan"))
@@ -87,7 +88,7 @@ def test_decode_merges_more_splits_than_one_block_holds(device):
 
 def test_split_counts_beyond_the_scratch_are_clamped(device):
     batch = random_batch(Layer(2, 1, 64, 64), [100, 100], device=device)
-    splits = splits_for(batch, [2, 1])
+    splits = splits_for(batch, [3, 1])
     expected = batch.attend(splits)
     splits.counts.copy_(torch.tensor([1000, -1]))
     assert torch.equal(batch.attend(splits), expected)
