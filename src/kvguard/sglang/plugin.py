@@ -11,7 +11,9 @@ def register() -> None:
     from sglang.srt.mem_cache.registry import register_radix_cache_backend
 
     from kvguard.sglang.features import BACKEND
+    from kvguard.sglang.scheduler import attention
 
+    attention.register()
     if not os.environ.get("KVGUARD_POLICY"):
         register_radix_cache_backend(BACKEND, _refuse_without_policy)
         return
