@@ -64,8 +64,12 @@ class Faults:
         return fired
 
     def gather(self, count: int) -> None:
-        """Hold the next `count` requests back until all have come, so that they surely run together."""
+        """Hold the next `count` requests back until all have come, then queue them longest first."""
         self._ask("gather", count=count)
+
+    def drop_ticket(self) -> None:
+        """Take the ticket off the next request, as if it had come by a route that the front missed."""
+        self._ask("drop_ticket")
 
     def pool(self) -> dict[str, int]:
         """Wait until the server is idle, then count pages without the ledger's help.

@@ -35,6 +35,7 @@ class _Injector:
         self._fault: Fault | None = None
         self._struck: tuple[Any, int] | None = None
         self._other_slots: torch.Tensor | None = None
+        self._drops_ticket = False
         self._awaited = 0
         self._held: list[Any] = []
         self._owes_census = False
@@ -49,7 +50,11 @@ class _Injector:
             self._held += [message for message in messages if hasattr(message, "sampling_params")]
             messages = [message for message in messages if not hasattr(message, "sampling_params")]
             if len(self._held) >= self._awaited:
-                messages, self._held, self._awaited = messages + self._held, [], 0
+                messages += sorted(self._held, key=lambda request: -len(request.input_ids))
+                self._held, self._awaited = [], 0
+        for message in messages:
+            if self._drops_ticket and hasattr(message, "sampling_params"):
+                message.sampling_params.custom_params, self._drops_ticket = None, False
         original(messages)
         if not self._owes_census and self._socket.poll(0):
             self._answer(self._socket.recv_json())
@@ -66,6 +71,8 @@ class _Injector:
         match message["command"]:
             case "arm":
                 self._fault, self._struck, self._other_slots = Fault(**message["fault"]), None, None
+            case "drop_ticket":
+                self._drops_ticket = True
             case "gather":
                 self._awaited = message["count"]
             case "fired" if self._struck is not None:
@@ -99,7 +106,7 @@ class _Injector:
             if fault.other and prompt[: len(fault.other)] == fault.other:
                 self._other_slots = self._table[req.kv.req_pool_idx, :length].clone()
             elif found is None and prompt[: len(fault.victim)] == fault.victim:
-                in_middle = length < len(prompt) and batch.prefix_lens[index] > 0
+                in_middle = length < len(prompt) and batch.prefix_lens[index] > req.cached_tokens
                 if in_middle if fault.step == "chunk" else length - len(prompt) == fault.step:
                     found = index
         return None if fault.other and self._other_slots is None else found

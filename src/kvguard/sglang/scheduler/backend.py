@@ -67,6 +67,10 @@ def create(ctx: Any) -> GuardedRadixCache:
             dataclasses.replace(ctx, params=params), cache_class=cache_class
         ),
     )
+    try:
+        cache.configure(policy.shares, policy.unlisted_settings)
+    except PolicyError as error:
+        raise PolicyError(f"{policy.path}: {error}") from None
     cache.setup = Setup(policy, features.in_force(ctx.server_args), given_up, forward_stream)
     for sentence in given_up:
         logger.warning("kvguard: %s", sentence)
@@ -81,7 +85,10 @@ def assemble(
     scrubber: Scrubber | None,
     build: Callable[[Any, Any], Any] = lambda params, cache_class: cache_class(params),
 ) -> GuardedRadixCache:
-    """Put the guarded cache together. It needs no model, so tests and benchmarks call this too."""
+    """Put the guarded cache together. It needs no model, so tests and benchmarks call this too.
+
+    It keeps nothing until it is configured.
+    """
     if tree_core_registry.get_tree_core_factory(features.BACKEND) is None:
         tree_core_registry.register_tree_core_backend(features.BACKEND, GuardedTreeCore)
     params.tree_core_backend = features.BACKEND
@@ -92,10 +99,6 @@ def assemble(
         boot = ranks.highest([secrets.randbits(63)])[0]
         incidents = Incidents(policy.keyring, EventLog(policy.event_log), ranks.rank, boot)
         cache.pages = PageGuard(ledger, cache, incidents, ranks)
-    try:
-        cache.configure(policy.shares, policy.unlisted_settings)
-    except PolicyError as error:
-        raise PolicyError(f"{policy.path}: {error}") from None
     return cache
 
 

@@ -44,10 +44,7 @@ def _process_input_requests(original: Hook, scheduler: Any, *args: Any, **kwargs
     """Every event loop passes here between steps, when no page is allocated but not yet tagged."""
     original(scheduler, *args, **kwargs)
     cache = scheduler.tree_cache
-    if cache.pages is not None and cache.pages.healer.suspects:
-        cache.pages.healer.heal()
-    elif cache.tree_core.condemned:
-        cache.sweep()
+    cache.tidy()
     if cache.pins.declared and not cache.pins.warming:
         for req in warmup.warm_up_requests(cache.pins, scheduler.model_config.vocab_size):
             scheduler._add_request_to_queue(req)
@@ -91,8 +88,7 @@ def _on_idle(original: Hook, scheduler: Any) -> None:
             if cache.setup.audited_step != scheduler.forward_ct:
                 cache.setup.audited_step = scheduler.forward_ct
                 cache.pages.healer.audit_idle()
-            if cache.pages.healer.suspects:
-                cache.pages.healer.heal()
+            cache.tidy()
     original(scheduler)
 
 

@@ -210,6 +210,13 @@ class GuardedRadixCache(UnifiedRadixCache):
                         self.tree_core.condemn(node)
         self.sweep()
 
+    def tidy(self) -> None:
+        """Do what had to wait until no page is allocated but untagged."""
+        if self.pages is not None and self.pages.healer.suspects:
+            self.pages.healer.heal()
+        elif self.tree_core.condemned:
+            self.sweep()
+
     def sweep(self) -> None:
         """Delete the condemned nodes that nobody holds, from every tier."""
         core = self.tree_core

@@ -29,6 +29,7 @@ class GuardedTreeCore(UnifiedTreeCore):
         self.inserting: tuple[Namespace, int] | None = None
         """The namespace and serial of the request whose checkpoint is under way."""
         self.victims = Victims(self)
+        self._touched = -1, 0.0
         super().__init__(params, components)
 
     def reset(self) -> None:
@@ -107,8 +108,13 @@ class GuardedTreeCore(UnifiedTreeCore):
         super()._unevict_node_on_insert(node, *args, **kwargs)
         self.count_on_device(node, *self._inserter())
 
+    def _touch_node(self, node: Any) -> None:
+        self._touched = node.id, node.last_access_time  # an insert touches a node before it splits it
+        super()._touch_node(node)
+
     def _split_node(self, key: Any, child: Any, split_len: int) -> Any:
-        last_use = child.last_access_time
+        just_touched = self.inserting is not None and self._touched[0] == child.id
+        last_use = self._touched[1] if just_touched else child.last_access_time
         parent, action = super()._split_node(key, child, split_len)
         child.last_access_time = last_use  # using a prefix must not keep the rest from expiring
         origin = self.origins[parent.id] = self.origins[child.id]

@@ -1,0 +1,282 @@
+"""One fault at a time on SGLang's real cache, and the sabotages that must turn these tests red."""
+
+import json
+import types
+
+import pytest
+import torch
+
+from kvguard.testing.census import census
+from kvguard.testing.oracle import OracleRig
+
+# isort: split
+from kvguard.errors import TicketError
+from kvguard.pages import Ledger, Scrubber, Verdict
+from kvguard.policy import CacheSettings, Keyring
+from kvguard.sglang.scheduler import admission, page_guard, radix_cache
+from kvguard_kernels import twins
+from kvguard_kernels.tags import POSITION_BITS
+
+PROMPT = list(range(1, 13))
+OTHER = list(range(21, 33))
+
+
+def start(rig, namespace, prompt, checkpoint=True):
+    req = rig.request(namespace, prompt)
+    step(rig, req, rig.prefill(req))
+    if checkpoint:
+        rig.checkpoint(req)
+    return req
+
+
+def step(rig, req, slots=None):
+    slots = rig.decode(req, 7) if slots is None else slots
+    rig.gate(req, slots)
+    rig.forward(req, slots)
+
+
+def last_incident(rig, policy, req):
+    rig.pages.settle()
+    assert req.kvguard.incident is not None
+    events = [json.loads(line) for line in policy.event_log.read_text().splitlines()]
+    return next(event for event in events if event["id"] == req.kvguard.incident)
+
+
+def assert_whole(rig):
+    while rig.running:
+        rig.finish(rig.running[0])
+    rig.between_steps()
+    counts = census(rig.cache)
+    assert (counts["twice"], counts["lost"], counts["residue"]) == (0, 0, 0)
+
+
+def test_owner_hits_and_neighbour_does_not(policy):
+    rig = OracleRig(policy)
+    hits = [rig.serve(policy.namespace(name), PROMPT) for name in ("acme", "acme", "globex", "left", "right")]
+    assert hits == [0, 11, 0, 0, 11]
+
+
+def test_another_tenants_page_is_never_read(policy):
+    rig = OracleRig(policy)
+    owner, victim = (start(rig, policy.namespace(name), PROMPT) for name in ("acme", "globex"))
+    rig.row(victim)[5] = page = int(rig.row(owner)[5])
+    step(rig, victim)
+    assert rig.row(victim)[5] == 0
+    incident = last_incident(rig, policy, victim)
+    assert incident.items() >= {"kind": "owner", "tenant": "globex", "page_owner": "acme"}.items()
+    assert (incident["page"], incident["position"]) == (page, 5)
+    assert owner.kvguard.incident is None
+    assert_whole(rig)
+
+
+def test_swapped_pages_are_caught(policy):
+    rig = OracleRig(policy)
+    victim = start(rig, policy.namespace("acme"), PROMPT)
+    rig.row(victim)[[2, 9]] = rig.row(victim)[[9, 2]]
+    step(rig, victim)
+    assert last_incident(rig, policy, victim)["kind"] == "position"
+    assert_whole(rig)
+
+
+@pytest.mark.parametrize(("adopted", "kind"), [(True, "seal"), (False, "serial")])
+def test_a_siblings_page_at_the_same_position_is_caught(policy, adopted, kind):
+    rig = OracleRig(policy)
+    sibling, victim = (start(rig, policy.namespace("acme"), p, checkpoint=adopted) for p in (OTHER, PROMPT))
+    rig.row(victim)[5] = rig.row(sibling)[5]
+    step(rig, victim)
+    assert victim.read_wrong
+    assert last_incident(rig, policy, victim)["kind"] == kind
+    assert_whole(rig)
+
+
+def test_a_step_with_a_pending_verdict_is_not_cached(policy):
+    """The seal only flags, so this step's KV is wrong in pages whose tags are right."""
+    rig = OracleRig(policy)
+    acme = policy.namespace("acme")
+    sibling = start(rig, acme, OTHER)
+    rig.serve(acme, PROMPT[:8])
+    victim = rig.request(acme, PROMPT)
+    slots = rig.prefill(victim)
+    rig.row(victim)[5] = rig.row(sibling)[5]
+    step(rig, victim, slots)
+    assert victim.read_wrong
+    rig.checkpoint(victim)
+    retry = start(rig, acme, PROMPT)
+    assert (retry.cached_tokens, retry.read_wrong) == (8, False)
+    assert_whole(rig)
+
+
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_evicting_a_stale_node_leaves_the_pages_new_holder_alone(policy, page_size):
+    acme = policy.namespace("acme")
+    rig = OracleRig(policy, pool_tokens=48, page_size=page_size, shares={acme.share: CacheSettings()})
+    first = start(rig, acme, PROMPT)
+    page = int(rig.row(first)[0]) // page_size
+    rig.finish(first)
+    rig.allocator.free_page_ids(torch.tensor([page]))
+    rig.allocator.free_pages = rig.allocator.free_pages.sort().values
+    holder = start(rig, policy.namespace("globex"), OTHER, checkpoint=False)
+    assert int(rig.row(holder)[0]) // page_size == page
+    rig.cache.make_room(12)
+    newcomer = start(rig, policy.namespace("left"), list(range(40, 66)), checkpoint=False)
+    step(rig, holder)
+    rig.pages.settle()
+    assert (holder.kvguard.incident, holder.read_wrong, newcomer.kvguard.incident) == (None, False, None)
+    assert_whole(rig)
+    assert rig.pages.incidents.counts["stray_free"] == 1
+
+
+def test_a_stale_node_does_not_vouch_for_its_reused_page(policy):
+    rig = OracleRig(policy)
+    acme = policy.namespace("acme")
+    first = start(rig, acme, PROMPT)
+    page = int(rig.row(first)[0])
+    rig.finish(first)
+    rig.allocator.free(torch.tensor([page]))
+    rig.allocator.free_pages = rig.allocator.free_pages.sort().values
+    start(rig, acme, OTHER)  # the same owner and position, in the same page
+    adopter = start(rig, acme, PROMPT)
+    assert adopter.read_wrong
+    assert last_incident(rig, policy, adopter)["kind"] == "seal"
+    assert_whole(rig)
+    assert (rig.serve(acme, PROMPT), rig.serve(acme, OTHER)) == (0, 11)
+
+
+def test_kv_that_fused_attention_flags_late_is_taken_out_of_the_tree(policy):
+    rig = OracleRig(policy)
+    acme = policy.namespace("acme")
+    writer = start(rig, acme, PROMPT)
+    step(rig, writer)
+    row = torch.tensor([writer.kv.req_pool_idx])
+    rig.pages.ledger.flags[row] = 2 << 32 | 9
+    batch = types.SimpleNamespace(
+        reqs=[writer],
+        req_pool_indices=row,
+        forward_iter=10**6,
+        seq_lens_cpu=[len(PROMPT) + 1],
+        forward_mode=types.SimpleNamespace(is_decode=lambda: True),
+    )
+    rig.pages.read_flags(batch, batch.forward_iter, None)
+    rig.finish(writer)
+    reader, bystander = start(rig, acme, [*PROMPT, 7, 8]), start(rig, acme, [*PROMPT, 9])
+    assert (reader.cached_tokens, bystander.cached_tokens) == (13, 12)
+    rig.pages.settle_result(batch)
+    assert last_incident(rig, policy, reader)["kind"] == "stale_entry"
+    assert bystander.kvguard.incident is None
+    assert_whole(rig)
+    assert rig.serve(acme, [*PROMPT, 7, 8]) == 12
+
+
+def test_a_spoiled_public_prefix_is_computed_again(policy):
+    rig = OracleRig(policy, public=[PROMPT])
+    victim = start(rig, policy.namespace("reserving"), PROMPT + OTHER)
+    rig.allocator.free(rig.row(victim)[3:4].long())
+    step(rig, victim)
+    assert last_incident(rig, policy, victim)["page_owner"] == "kvguard/free"
+    assert_whole(rig)
+    after = start(rig, policy.namespace("globex"), PROMPT + OTHER)
+    assert (after.cached_tokens, after.read_wrong, rig.cache.shares.held_back) == (12, False, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("mla", [False, True])
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_no_byte_is_left_after_finish_abort_eviction_or_flush(policy, page_size, mla, dtype):
+    rig = OracleRig(policy, page_size=page_size, mla=mla, dtype=dtype)
+    ends = {
+        "finish": ("keeps-nothing", rig.finish),
+        "abort": ("acme", rig.retract),
+        "eviction": ("acme", lambda req: (rig.finish(req), rig.cache.make_room(100))),
+        "flush": ("acme", lambda req: (rig.finish(req), rig.flush())),
+    }
+    for name, (tenant, end) in ends.items():
+        req = start(rig, policy.namespace(tenant), [*PROMPT, 13], checkpoint=False)
+        assert all(buffer.view(torch.uint8).any() for buffer in rig.buffers)
+        end(req)
+        assert not any(buffer.view(torch.uint8).any() for buffer in rig.buffers), name
+
+
+def test_a_forged_ticket_is_refused(policy):
+    def request(ticket):
+        return types.SimpleNamespace(sampling_params=types.SimpleNamespace(custom_params={admission.TICKET: ticket}))
+
+    acme = policy.namespace("acme")
+    assert admission.open_ticket(policy.keyring, request(policy.keyring.issue_ticket(acme))) == acme
+    with pytest.raises(TicketError):
+        admission.open_ticket(policy.keyring, request(Keyring(b"x" * 32).issue_ticket(acme)))
+
+
+def gate_blind_to(word, mask):
+    """A gate that is shown, for each slot read, the bits of the tag that it expects."""
+
+    def sabotage(patch):
+        gate = twins.gate
+
+        def blind(tags, claims, table, rows, lens, loc, spans, page_size):
+            start = int(spans[0, 0])
+            pages = table[rows[0], :start].long()
+            true = tags[pages, word]
+            expected = claims[rows[0], 0] if word == 0 else torch.arange(start)
+            tags[pages, word] = true & ~mask | expected & mask
+            report = gate(tags, claims, table, rows, lens, loc, spans, page_size)
+            tags[pages, word] = true
+            return report
+
+        patch.setattr(twins, "gate", blind)
+
+    return sabotage
+
+
+def skip_the_seal(patch):
+    init = Verdict.__init__
+    patch.setattr(Verdict, "__init__", lambda self, report: init(self, report * torch.tensor([1, 0, 1])))
+
+
+def skip_the_checkpoint_gate(patch):
+    may_insert = radix_cache.GuardedRadixCache._may_insert
+
+    def unsettled(cache, req):
+        with pytest.MonkeyPatch.context() as inner:
+            inner.setattr(page_guard.PageGuard, "settle", lambda *_: None)
+            return may_insert(cache, req)
+
+    patch.setattr(radix_cache.GuardedRadixCache, "_may_insert", unsettled)
+
+
+def accept_any_ticket(patch):
+    patch.setattr("kvguard.policy.keyring.bytes_eq", lambda *_: True)
+
+
+def free_whatever_a_node_names(patch):
+    release = Ledger.release
+    patch.setattr(Ledger, "release", lambda self, pages, serial: release(self, pages))
+
+
+SABOTAGES = {
+    "drop the salt": (
+        lambda patch: patch.setattr(admission, "set_salt", lambda *_: None),
+        test_owner_hits_and_neighbour_does_not,
+    ),
+    "skip the owner check": (gate_blind_to(0, -1), test_another_tenants_page_is_never_read),
+    "skip the position check": (gate_blind_to(1, (1 << POSITION_BITS) - 1), test_swapped_pages_are_caught),
+    "skip the seal check": (skip_the_seal, test_a_stale_node_does_not_vouch_for_its_reused_page),
+    "skip the checkpoint gate": (skip_the_checkpoint_gate, test_a_step_with_a_pending_verdict_is_not_cached),
+    "skip the scrub": (
+        lambda patch: patch.setattr(Scrubber, "scrub", lambda *_: None),
+        lambda policy: test_no_byte_is_left_after_finish_abort_eviction_or_flush(policy, 1, False, torch.bfloat16),
+    ),
+    "accept any ticket": (accept_any_ticket, test_a_forged_ticket_is_refused),
+    "free whatever a node names": (
+        free_whatever_a_node_names,
+        lambda policy: test_evicting_a_stale_node_leaves_the_pages_new_holder_alone(policy, 1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SABOTAGES)
+def test_sabotage_turns_its_test_red(policy, monkeypatch, name):
+    sabotage, test = SABOTAGES[name]
+    test(policy)
+    sabotage(monkeypatch)
+    with pytest.raises((AssertionError, pytest.fail.Exception)):
+        test(policy)
