@@ -1,15 +1,16 @@
-"""What SGLang's host KV pools need where the device is a CPU: no pinning, and a copy that is no CUDA kernel."""
+"""What SGLang's host KV pools need where the device is a CPU: no pinning, and a copy without CUDA."""
 
 from collections.abc import Sequence
 
 import torch
-from sglang.srt.mem_cache.pool_host import mha, mla
-from sglang.srt.mem_cache.pool_host.base import HostKVCache
+from sglang.srt.mem_cache.pool_host import base, mha, mla
 
 
 def install() -> None:
     # Pinning needs a CUDA runtime. The pools' builders ask for it with no flag to say otherwise.
-    HostKVCache.pin_memory = property(lambda _: False, lambda _, __: None)
+    base.HostKVCache.pin_memory = property(lambda _: False, lambda _, __: None)
+    # SGLang leaves 10 GiB free beside a host pool, which is more than a small machine has.
+    base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 1 << 30
     mha.transfer_kv_direct = mla.transfer_kv_direct = _transfer_kv_direct
 
 
