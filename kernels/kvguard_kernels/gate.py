@@ -21,7 +21,7 @@ from kvguard_kernels.tags import (
 )
 
 REPORT_WORDS = 3
-_READ_BLOCK = 1024
+_READ_BLOCK = 512
 _WRITE_BLOCK = 128
 # About four programs for each multiprocessor of an H100.
 _PROGRAMS = 512
