@@ -11,8 +11,6 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from kvguard.errors import IdentityError
-from kvguard.policy import Namespace
 from kvguard.policy.keyring import utf8
 from kvguard.sglang.front.fields import check_token_ids, screen
 from kvguard.sglang.front.handles import Handles, current_visit, key_room
@@ -45,6 +43,7 @@ class Admission:
         manager, route = self.front.manager, self.visit.route
         disaggregated = manager.disaggregation_mode.value != "null"
         screen(self.obj, raw=route is not None and route.raw, disaggregated=disaggregated)
+        check_token_ids(self.obj.input_ids, manager.model_config.vocab_size)
         adapters = self.obj.lora_path
         for adapter in adapters if isinstance(adapters, list) else [adapters or None]:
             # SGLang's own error for an unknown adapter lists everybody's.
@@ -82,17 +81,17 @@ class Admission:
         self.proceed()
         keyring = self.front.policy.keyring
         client_salt = getattr(item, "cache_salt", None)
-        namespace = self._namespace(client_salt)
+        salt, ticket = self.front.tickets.issue(self.visit.tenant, self.visit.user, client_salt)
         params = tokenized.sampling_params
-        params.custom_params = {**(params.custom_params or {}), TICKET: keyring.issue_ticket(namespace)}
+        params.custom_params = {**(params.custom_params or {}), TICKET: ticket}
         generates = hasattr(tokenized, "cache_salt")
         if generates:
-            tokenized.cache_salt = namespace.salt
+            tokenized.cache_salt = salt
         if self.visit.tenant is None:
             return
-        # Media processors add markers of their own beyond the vocabulary.
-        ids = item.input_ids if tokenized.mm_inputs else tokenized.input_ids
-        check_token_ids(ids, self.front.manager.model_config.vocab_size)
+        # A tokenizer may know more tokens than its model. Media processors add markers beyond both.
+        if item.input_ids is None and not tokenized.mm_inputs:
+            check_token_ids(tokenized.input_ids, self.front.manager.model_config.vocab_size)
         if not generates:
             return
         self.handles.key_session(tokenized)
@@ -145,14 +144,6 @@ class Admission:
             if route is None:
                 self.front.usage.refused(error, self.visit.tenant, "(engine)", None)
         return error
-
-    def _namespace(self, client_salt: str | None) -> Namespace:
-        if self.visit.tenant is None:
-            return self.front.policy.keyring.system_namespace()
-        try:
-            return self.front.policy.namespace(self.visit.tenant.name, self.visit.user, client_salt)
-        except IdentityError as error:
-            raise Refusal("bad_identity", str(error)) from None
 
 
 def generate_request(original: Callable[..., Any], manager: Any, obj: Any, request: Any = None) -> Any:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 from kvguard.sglang.front.refusals import Refusal
@@ -80,7 +79,8 @@ SAMPLING_REFUSED = frozenset(
 
 def screen(obj: Any, *, raw: bool, disaggregated: bool) -> None:
     """Raise Refusal for a field that cannot be guarded, and clear those that are dropped."""
-    refused, dropped = _plan(type(obj), raw, disaggregated)
+    kind: type = type(obj)
+    refused, dropped = _plan(kind, raw, disaggregated)
     values = vars(obj)
     for name, default, why in refused:
         if values[name] is not default and values[name] != default:
@@ -91,9 +91,14 @@ def screen(obj: Any, *, raw: bool, disaggregated: bool) -> None:
         _screen_sampling(params)
 
 
-def check_token_ids(ids: Iterable[int] | None, vocabulary: int) -> None:
-    """An id beyond the vocabulary would stop the server, or pose as a media or namespace marker."""
-    if ids and not (min(ids) >= 0 and max(ids) < vocabulary):
+def check_token_ids(ids: Any, vocabulary: int) -> None:
+    """For one prompt or a batch. An id beyond the vocabulary would stop the server, or pose as a marker."""
+    try:
+        prompts = [] if ids is None else ids if len(ids) and isinstance(ids[0], list) else [ids]
+        valid = all(min(prompt) >= 0 and max(prompt) < vocabulary for prompt in prompts if len(prompt))
+    except (KeyError, TypeError):
+        valid = False
+    if not valid:
         raise Refusal("field_refused", f"token ids must be at least 0 and below {vocabulary}")
 
 

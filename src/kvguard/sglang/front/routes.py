@@ -97,6 +97,8 @@ _LISTED = [
 ROUTES = {route.path: route for route in _LISTED}
 UNLISTED = Route("(unlisted)", "nobody")
 
+# SGLang labels its own metrics with a request's method, and with its path if no route takes that method.
+_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "DELETE", "OPTIONS"})
 _PATTERNS = (
     ("GET", re.compile(r"/v1/responses/[^/]+"), "/v1/responses/{response_id}"),
     ("POST", re.compile(r"/v1/responses/[^/]+/cancel"), "/v1/responses/{response_id}/cancel"),
@@ -106,6 +108,8 @@ _PATTERNS = (
 
 
 def find_route(method: str, path: str, root_path: str = "") -> Route:
+    if method not in _METHODS:
+        return UNLISTED
     if root_path and path.startswith(root_path + "/"):
         path = path[len(root_path) :]
     if route := ROUTES.get(path):

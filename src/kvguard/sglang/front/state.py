@@ -16,6 +16,7 @@ from kvguard.sglang.front.identity import Named, Visit, acting_for
 from kvguard.sglang.front.limits import Limits
 from kvguard.sglang.front.peers import Peers
 from kvguard.sglang.front.refusals import Refusal, tenant_refused, unknown_key
+from kvguard.sglang.front.tickets import Tickets
 from kvguard.sglang.front.usage import Usage
 
 ALL_SESSIONS = "*"
@@ -34,6 +35,7 @@ class Front:
     def __init__(self, manager: Any, policy: Policy) -> None:
         self.manager = manager
         self.policy = policy
+        self.tickets = Tickets(policy)
         self.identity_hook = load_identity_hook(policy)
         self.peers = Peers.join()
         self.limits = Limits(policy.keyring, self.peers)
@@ -58,7 +60,7 @@ class Front:
     def adopt(self, policy: Policy, identity_hook: Callable[..., object] | None, events: EventLog) -> None:
         """Put a policy in force, and end the visits that it would not have admitted."""
         old, self.policy, self.identity_hook = self.policy, policy, identity_hook
-        self.usage.events = events
+        self.tickets, self.usage.events = Tickets(policy), events
         for visit in list(self._visits):
             try:
                 self._recheck(visit, old)

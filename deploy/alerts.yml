@@ -1,0 +1,64 @@
+# Prometheus alert rules for kvguard. docs/operating.md describes the metrics.
+groups:
+  - name: kvguard
+    rules:
+      - alert: KvguardPageViolation
+        expr: sum by (instance, kind) (increase(kvguard_violations_total[10m])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: A request on {{ $labels.instance }} failed its page check ({{ $labels.kind }})
+          description: kvguard ended the request. Find the incident in the event log, and follow docs/incidents.md.
+
+      - alert: KvguardPolicyNotInForce
+        expr: kvguard_policy_failing == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} refused its changed policy file"
+          description: The last good policy still holds, so a revocation may be waiting. /kvguard/status names the cause.
+
+      - alert: KvguardGuardSilent
+        expr: kvguard_guard_active == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: The schedulers of {{ $labels.instance }} do not answer kvguard
+          description: A scheduler is stuck or overloaded. Keys and revocations still work; purges wait.
+
+      - alert: KvguardMissing
+        expr: absent(kvguard_guard_active)
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: No server reports kvguard's metrics
+          description: The scrape fails, its metrics key was revoked, or the servers run without kvguard.
+
+      - alert: KvguardStorageTampered
+        expr: increase(kvguard_storage_rejects_total[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: Stored pages failed authentication on {{ $labels.instance }}
+          description: Each was treated as a miss. Something has damaged or changed the storage tier.
+
+      - alert: KvguardReservationBroken
+        expr: increase(kvguard_reservations_broken_total[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} evicted from within a tenant's reservation"
+          description: The pool is too small for the reservations beside the running requests.
+
+      - alert: KvguardPageChecksOff
+        expr: kvguard_page_checks_enabled == 0
+        for: 1h
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $labels.instance }} runs with check_pages = false"
+          description: Namespaces hold, but a request that reads another's page would go unnoticed.
+
+      - alert: KvguardManyBadKeys
+        expr: sum by (instance) (rate(kvguard_refusals_total{reason=~"unknown_key|identity_hook"}[5m])) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing keys"
+          description: A client still uses a revoked key, somebody is guessing, or the identity hook fails.

@@ -1,0 +1,58 @@
+"""A route or field that a later SGLang adds is closed until someone has looked at it. These tests say so."""
+
+import dataclasses
+
+import pytest
+from sglang.srt.entrypoints.http_server import app
+from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput, SessionParams
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from kvguard.sglang.front import fields
+from kvguard.sglang.front.refusals import Refusal
+from kvguard.sglang.front.routes import ROUTES, find_route
+
+
+def paths(routes):
+    for route in routes:
+        included = getattr(route, "original_router", None)
+        yield from paths(included.routes) if included else [route.path]
+
+
+def test_every_route_is_classified():
+    live = set(paths(app.routes))
+    assert {"/generate", "/v1/loads", "/v1/realtime"} <= live
+    assert live - ROUTES.keys() == set()
+
+
+def test_every_request_field_is_classified():
+    live = {
+        field.name for kind in (GenerateReqInput, EmbeddingReqInput) for field in dataclasses.fields(kind)
+    }
+    assert live - fields.CLASSIFIED == set()
+    assert set(SamplingParams.__struct_fields__) - fields.SAMPLING_PASSED == fields.SAMPLING_REFUSED
+    keyed, own = {"id", "rid"}, {"offset", "replace", "drop_previous_output", "share_history"}
+    assert set(SessionParams.__struct_fields__) <= keyed | own
+
+
+def test_a_field_that_sglang_adds_starts_closed():
+    @dataclasses.dataclass
+    class Later(GenerateReqInput):
+        share_with: str | None = None
+
+    fields.screen(Later(text="hello"), raw=False, disaggregated=False)
+    with pytest.raises(Refusal, match="share_with"):
+        fields.screen(Later(text="hello", share_with="all"), raw=False, disaggregated=False)
+
+
+def test_fields_that_would_reach_past_the_tenant_are_cleared():
+    given = {"priority": 9, "lora_id": "x", "http_worker_ipc": "x", "mm_hashes": ["0f"], "custom_labels": {}}
+    request = GenerateReqInput(text="hello", **given)
+    fields.screen(request, raw=True, disaggregated=False)
+    assert [getattr(request, name) for name in given] == [None] * len(given)
+
+
+def test_routes_are_found_below_a_root_path():
+    assert find_route("POST", "/llm/generate", "/llm").path == "/generate"
+    assert find_route("POST", "/llmgenerate", "/llm").access == "nobody"
+    assert find_route("DELETE", "/v1/responses/resp_1").access == "nobody"
+    assert find_route("MADEUP", "/health").access == "nobody"
