@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 # Triton decides between compiling and interpreting when it is first imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    os.environ.setdefault("SGLANG_PLATFORM", "kvguard_cpu")
 
 _COMMON = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow], "database": None}
 settings.register_profile("quick", max_examples=30, derandomize=True, **_COMMON)

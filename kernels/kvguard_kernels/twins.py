@@ -52,7 +52,7 @@ def gate(
     takers = (new & (kind == 0)).nonzero()[:, 0]
     if len(takers):
         free = takers[found_stamp[takers] == 0]
-        pages, which = page[free].unique(return_inverse=True)
+        pages, which = torch.unique(page[free], return_inverse=True)
         first = torch.zeros_like(pages).scatter_reduce_(0, which, free, "amin", include_self=False)
         tags[pages] = torch.stack((owner[first], stamp[first]), 1)
         kind[takers[tags[page[takers], 1] != stamp[takers]]] = Kind.IN_USE.value

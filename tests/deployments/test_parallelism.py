@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 import transformers
-from traffic import eventually, events, make_policy, prompt, together
+from traffic import events, eventually, make_policy, prompt, together
 
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import greedy
@@ -49,7 +49,9 @@ def cached_pages(site):
 
 def unguarded(tokens, count):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model())
-    output = model.generate(torch.tensor([tokens]), do_sample=False, max_new_tokens=count, min_new_tokens=count)
+    output = model.generate(
+        torch.tensor([tokens]), do_sample=False, max_new_tokens=count, min_new_tokens=count
+    )
     return output[0, len(tokens) :].tolist()
 
 
@@ -98,7 +100,14 @@ def test_expiry_purge_and_reload_act_alike_everywhere(site):
     for name, length in (("acme", 50), ("globex", 60), ("expiring", 70)):
         on_both(site, name, prompt(4, length))
     assert hits(site, "expiring", prompt(4, 70)) == [69, 69]
-    eventually(lambda: site.server.get("/kvguard/status", site.policy.admin_key).json()["tenants"]["expiring"]["cache_tokens"] == 0)
+    eventually(
+        lambda: (
+            site.server.get("/kvguard/status", site.policy.admin_key).json()["tenants"]["expiring"][
+                "cache_tokens"
+            ]
+            == 0
+        )
+    )
     assert cached_pages(site) == [32 + 50 + 60] * 2
 
     receipt = site.server.post("/kvguard/purge", site.policy.admin_key, {"tenant": "acme"}).json()

@@ -39,7 +39,11 @@ def test_only_the_public_part_of_a_prompt_is_shared(policy, page_size, followed)
 def test_a_request_whose_kv_differs_has_no_public_part(policy, fields):
     rig = OracleRig(policy, public=[PUBLIC])
     prompt = [*PUBLIC, 1]
-    assert [rig.serve(policy.namespace(name), prompt, **fields) for name in ("acme", "acme", "globex")] == [0, 16, 0]
+    assert [rig.serve(policy.namespace(name), prompt, **fields) for name in ("acme", "acme", "globex")] == [
+        0,
+        16,
+        0,
+    ]
 
 
 def test_public_prefixes_survive_floods_and_come_back_after_a_flush(policy):

@@ -198,7 +198,9 @@ def test_no_byte_is_left_after_finish_abort_eviction_or_flush(policy, page_size,
 
 def test_a_forged_ticket_is_refused(policy):
     def request(ticket):
-        return types.SimpleNamespace(sampling_params=types.SimpleNamespace(custom_params={admission.TICKET: ticket}))
+        return types.SimpleNamespace(
+            sampling_params=types.SimpleNamespace(custom_params={admission.TICKET: ticket})
+        )
 
     acme = policy.namespace("acme")
     assert admission.open_ticket(policy.keyring, request(policy.keyring.issue_ticket(acme))) == acme
@@ -263,7 +265,9 @@ SABOTAGES = {
     "skip the checkpoint gate": (skip_the_checkpoint_gate, test_a_step_with_a_pending_verdict_is_not_cached),
     "skip the scrub": (
         lambda patch: patch.setattr(Scrubber, "scrub", lambda *_: None),
-        lambda policy: test_no_byte_is_left_after_finish_abort_eviction_or_flush(policy, 1, False, torch.bfloat16),
+        lambda policy: test_no_byte_is_left_after_finish_abort_eviction_or_flush(
+            policy, 1, False, torch.bfloat16
+        ),
     ),
     "accept any ticket": (accept_any_ticket, test_a_forged_ticket_is_refused),
     "free whatever a node names": (

@@ -5,7 +5,7 @@ import threading
 import types
 
 import pytest
-from traffic import eventually, events, make_policy, prompt, together
+from traffic import events, eventually, make_policy, prompt, together
 
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import greedy
@@ -71,7 +71,10 @@ def test_answers_on_a_public_prefix_equal_those_computed_from_scratch(site):
 
 def test_a_system_message_and_a_text_can_be_public(site):
     def chat(name):
-        messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "My password is plum."}]
+        messages = [
+            {"role": "system", "content": SYSTEM},
+            {"role": "user", "content": "My password is plum."},
+        ]
         body = {"model": "m", "messages": messages, "max_tokens": 1}
         usage = site.server.post("/v1/chat/completions", site.policy.tenant_keys[name], body).json()["usage"]
         return usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]

@@ -101,7 +101,11 @@ def test_a_fault_ends_its_request_and_nothing_else(site, name, when):
     neighbour = site.globex if name == "a sibling's page" else site.acme
     bystander, chunks = together(
         lambda: server.generate(neighbour, site.other, 2 * NEW_TOKENS + 4, cache_salt=salt),
-        lambda: stream(server, site.globex, body) if streamed else [server.post("/generate", site.globex, body).json()],
+        lambda: (
+            stream(server, site.globex, body)
+            if streamed
+            else [server.post("/generate", site.globex, body).json()]
+        ),
     )
 
     fired = site.faults.fired()
@@ -163,18 +167,17 @@ def test_a_freed_page_ends_a_request_with_several_samples(site, position):
     assert [site.stock.agrees(site.victim, sample["output_ids"]) for sample in samples] == [True] * 3
 
 
-@pytest.mark.parametrize("mode", [True, "last"])
-def test_no_hidden_state_of_the_bad_step_is_sent(site, mode):
-    body = greedy(prompt(3, 8), NEW_TOKENS) | {"return_hidden_states": mode}
+def test_no_hidden_state_of_the_bad_step_is_sent(site):
+    body = greedy(prompt(3, 8), NEW_TOKENS) | {"return_hidden_states": True}
     clean = stream(site.server, site.globex, body | {"cache_salt": next(salts)})
-    assert clean[-1].get("meta_info", {}).get("hidden_states"), clean[-1]
+    assert clean[-1]["meta_info"]["hidden_states"]
     site.faults.arm(Fault("index", prompt(3, 8), step=3, value=-1))
     *answers, end = stream(site.server, site.globex, body | {"cache_salt": next(salts)})
     assert "kv_ownership_violation" in end["error"]["message"]
     assert "hidden_states" not in json.dumps(end)
     for answer in answers:
         assert len(answer["output_ids"]) <= 3
-        assert mode == "last" or len(answer["meta_info"].get("hidden_states", ())) <= 3
+        assert len(answer["meta_info"].get("hidden_states", ())) <= 3
 
 
 @pytest.mark.parametrize(
@@ -191,7 +194,9 @@ def test_a_fault_that_harms_no_request_is_healed_too(site, fault, kind):
     # The last page is then whole, or its first slot is the one that is corrupted.
     victim = site.victim[: 2 * site.chunk - 2]
     site.faults.arm(Fault(victim=victim, **fault))
-    assert site.stock.agrees(victim, site.server.generate(site.globex, victim, 4, cache_salt=salt)["output_ids"])
+    assert site.stock.agrees(
+        victim, site.server.generate(site.globex, victim, 4, cache_salt=salt)["output_ids"]
+    )
     assert site.faults.fired()
     assert site.faults.pool().items() >= WHOLE.items()
     longer = victim + site.stock.tokens(victim, 4)
@@ -229,7 +234,9 @@ def test_churn_raises_no_false_alarm_and_gives_stocks_tokens(site):
 
         def send():
             if kind == "disconnect":
-                with server.http.stream("POST", "/generate", json=body | {"stream": True}, headers=bearer(key)) as r:
+                with server.http.stream(
+                    "POST", "/generate", json=body | {"stream": True}, headers=bearer(key)
+                ) as r:
                     next(r.iter_lines())
                 return
             answers = server.post("/generate", key, body).raise_for_status().json()

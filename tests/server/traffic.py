@@ -49,7 +49,9 @@ def eventually(condition, seconds=60):
 
 def stream(server, key, body):
     """Return a streamed answer's chunks. One that fails before its first token is a plain error."""
-    with server.http.stream("POST", "/generate", json=body | {"stream": True}, headers=bearer(key)) as response:
+    with server.http.stream(
+        "POST", "/generate", json=body | {"stream": True}, headers=bearer(key)
+    ) as response:
         if response.status_code != 200:
             return [json.loads(response.read())]
         return [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]

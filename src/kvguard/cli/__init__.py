@@ -11,6 +11,7 @@ import kvguard
 from kvguard.cli import key, tenant
 from kvguard.cli.audit import audit
 from kvguard.cli.check import check
+from kvguard.cli.demo import demo
 from kvguard.cli.init import init
 from kvguard.cli.purge import purge
 from kvguard.cli.serve import serve
@@ -29,6 +30,7 @@ app.add_typer(tenant.app, name="tenant")
 app.add_typer(key.app, name="key")
 app.command()(purge)
 app.command()(audit)
+app.command()(demo)
 
 
 def _print_version(wanted: bool) -> None:

@@ -68,7 +68,7 @@ def _receipt(purged: dict[str, Any], progress: dict[str, Any]) -> dict[str, Any]
         }
     if purged["storage"]:
         tiers["storage"] = {
-            "not_covered": "stored pages stay, encrypted, and their owner can load them until its epoch is raised",
+            "not_covered": "stored pages stay, encrypted; their owner hits them until its epoch is raised",
             "survives_restart": False,
         }
     return {

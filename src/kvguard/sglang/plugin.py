@@ -8,25 +8,30 @@ from kvguard.errors import UnguardedError
 
 def register() -> None:
     """Attach kvguard if `KVGUARD_POLICY` selects it. Otherwise only its backends' names are taken."""
+    selected = bool(os.environ.get("KVGUARD_POLICY"))
+    try:
+        _register(selected)
+    except Exception as error:
+        if not selected:
+            raise
+        # SGLang logs and drops an Exception from a plugin, and would go on to serve unguarded.
+        raise SystemExit(f"kvguard could not attach to SGLang: {error!r}") from error
+
+
+def _register(selected: bool) -> None:
     from sglang.srt.mem_cache.registry import register_radix_cache_backend
 
     from kvguard.sglang.features import BACKEND
     from kvguard.sglang.scheduler import attention
 
     attention.register()
-    if not os.environ.get("KVGUARD_POLICY"):
-        register_radix_cache_backend(BACKEND, _refuse_without_policy)
-        return
-    try:
+    if selected:
         from kvguard.sglang import start
         from kvguard.sglang.scheduler import backend
 
         start.attach_all()
-        # Last, so that the flag is unknown unless all before it has worked.
-        register_radix_cache_backend(BACKEND, backend.create)
-    except Exception as error:
-        # SGLang logs and drops an Exception from a plugin, and would go on to serve unguarded.
-        raise SystemExit(f"kvguard could not attach to SGLang: {error!r}") from error
+    # Last, so that the flag is unknown unless all before it has worked.
+    register_radix_cache_backend(BACKEND, backend.create if selected else _refuse_without_policy)
 
 
 def _refuse_without_policy(_: Any) -> None:

@@ -80,7 +80,7 @@ class Faults:
         return dict(self._ask("pool"))
 
     def _ask(self, command: str, **arguments: Any) -> Any:
-        with zmq.Context.instance().socket(zmq.REQ) as socket:
+        with zmq.Context() as context, context.socket(zmq.REQ) as socket:
             socket.setsockopt(zmq.LINGER, 0)
             socket.connect(self._address)
             socket.send_json({"command": command, **arguments})

@@ -39,7 +39,7 @@ class _Injector:
         self._awaited = 0
         self._held: list[Any] = []
         self._owes_census = False
-        self._socket = zmq.Context.instance().socket(zmq.REP)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REP)
         place = f"{get_parallel().dp_rank or 0}-{get_parallel().tp_rank}"
         self._socket.bind(f"ipc://{os.environ['KVGUARD_INJECTOR_FOLDER']}/injector-{place}")
         if scheduler.idle_sleeper is not None:

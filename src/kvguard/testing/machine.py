@@ -117,7 +117,9 @@ def state_machine(policy: Policy, faults: bool = True, guarded: bool = True) -> 
         def every_page_is_in_one_place(self) -> None:
             if self.unhealed:
                 return
-            held = [self.rig.row(r)[r.kv.cache_protected_len : r.kv.kv_committed_len] for r in self.rig.running]
+            held = [
+                self.rig.row(r)[r.kv.cache_protected_len : r.kv.kv_committed_len] for r in self.rig.running
+            ]
             counts = census(self.rig.cache, held)
             require(not counts["twice"] and not counts["lost"], f"pages are lost or listed twice: {counts}")
             require(not (policy.guard.scrub and counts["residue"]), f"free pages hold bytes: {counts}")

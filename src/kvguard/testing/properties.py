@@ -7,7 +7,6 @@ Each raises AssertionError with a smallest counterexample. With `guarded=False` 
 without salts, where they fail.
 """
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,7 +46,9 @@ def check_no_reuse(policy: Policy, guarded: bool = True) -> None:
             own = sent.setdefault(identity.cache(policy) or object(), [PUBLIC_PREFIX])
             allowed = max(_common(prompt, earlier) for earlier in own)
             hit = rig.serve(identity.namespace(policy), prompt)
-            require(hit is not None and hit <= allowed, f"{identity} hit {hit} tokens, and had sent {allowed}")
+            require(
+                hit is not None and hit <= allowed, f"{identity} hit {hit} tokens, and had sent {allowed}"
+            )
             own.append(prompt)
 
     holds()
@@ -110,7 +111,7 @@ def check_reservations(policy: Policy, guarded: bool = True) -> None:
 
 def check_pages(policy: Policy, faults: bool, guarded: bool = True) -> None:
     """G3, G4, G5 and page conservation: see `state_machine`."""
-    run_state_machine_as_test(state_machine(policy, faults, guarded), settings=_untimed())  # type: ignore[no-untyped-call]
+    run_state_machine_as_test(state_machine(policy, faults, guarded), settings=_untimed())
 
 
 def _untimed() -> settings:
@@ -118,4 +119,4 @@ def _untimed() -> settings:
 
 
 def _common(a: Sequence[int], b: Sequence[int]) -> int:
-    return len(os.path.commonprefix([list(a), list(b)]))  # type: ignore[list-item]
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

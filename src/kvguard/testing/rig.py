@@ -56,7 +56,9 @@ class Rig:
         _publish_arguments()
         sizes = {"layer_num": 2, "device": "cpu", "enable_memory_saver": False}
         if mla:
-            pool = MLATokenToKVPool(pool_tokens, page_size, dtype, kv_lora_rank=16, qk_rope_head_dim=8, **sizes)
+            pool = MLATokenToKVPool(
+                pool_tokens, page_size, dtype, kv_lora_rank=16, qk_rope_head_dim=8, **sizes
+            )
         else:
             pool = MHATokenToKVPool(pool_tokens, page_size, dtype, head_num=2, head_dim=8, **sizes)
         if page_size == 1:

@@ -18,12 +18,9 @@ import httpx
 from kvguard.errors import KvguardError
 
 # Flags that the caller repeats come later on the command line, and win.
-_FLAGS = (
-    *("--device", "cpu", "--dtype", "float32", "--max-total-tokens", "8192"),
-    *("--host", "127.0.0.1", "--random-seed", "0", "--enable-cache-report", "--sleep-on-idle"),
-)
+_FLAGS = ("--host", "127.0.0.1", "--random-seed", "0", "--enable-cache-report", "--sleep-on-idle")
+_CPU_FLAGS = ("--device", "cpu", "--dtype", "float32", "--max-total-tokens", "8192")
 _ENVIRONMENT = {
-    "SGLANG_PLATFORM": "kvguard_cpu",
     "SGLANG_HOST_IP": "127.0.0.1",  # or SGLang looks for an outside address
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",  # several times faster when processes share few cores
@@ -86,9 +83,10 @@ def serve(
     policy: Path | None = None,
     env: Mapping[str, str] | None = None,
     faults: bool = False,
+    gpu: bool = False,
     timeout: float = 600,
 ) -> Iterator[Server]:
-    """Run SGLang on the CPU: under kvguard with a `policy`, stock without one.
+    """Run SGLang, on the CPU unless `gpu`: under kvguard with a `policy`, stock without one.
 
     With `faults`, the server loads the injector that `kvguard.testing.Faults` talks to.
     """
@@ -97,6 +95,9 @@ def serve(
     environment.pop("TRITON_INTERPRET", None)
     environment |= _ENVIRONMENT
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model), "--port", str(port)]
+    if not gpu:
+        environment["SGLANG_PLATFORM"] = "kvguard_cpu"
+        command += _CPU_FLAGS
     if policy is not None:
         environment["KVGUARD_POLICY"] = str(policy)
         command += ["--radix-cache-backend", "kvguard"]

@@ -27,7 +27,7 @@ class Identity(NamedTuple):
         return policy.namespace(self.tenant, self.user, self.cache_salt)
 
     def cache(self, policy: Policy) -> tuple[str, ...] | None:
-        """What the policy promises, without its hashes: equal for those who may share, None if nothing is kept."""
+        """The policy's promise, without hashes: equal for those who may share, None if nothing is kept."""
         tenant = policy.tenant(self.tenant)
         if tenant.settings.scope == "request":
             return None
@@ -41,7 +41,9 @@ def identities(policy: Policy) -> st.SearchStrategy[Identity]:
         names += ["unlisted one", "unlisted two"]
     if not names:
         raise PolicyError(f"{policy.path}: there is no active tenant to test")
-    return st.builds(Identity, st.sampled_from(names), st.sampled_from(["u", "v"]), st.sampled_from([None, None, "s"]))
+    return st.builds(
+        Identity, st.sampled_from(names), st.sampled_from(["u", "v"]), st.sampled_from([None, None, "s"])
+    )
 
 
 def casts(policy: Policy) -> st.SearchStrategy[list[Identity]]:

@@ -83,7 +83,7 @@ class AllocatorGuard:
             tokens *= 2
 
     def _pages_of(self, slots: torch.Tensor) -> torch.Tensor:
-        return slots.clone() if self.page_size == 1 else (slots // self.page_size).unique()
+        return slots.clone() if self.page_size == 1 else torch.unique(slots // self.page_size)
 
     def _free(
         self, free: Callable[..., None], pages_of: Callable[..., torch.Tensor], index: torch.Tensor

@@ -1,5 +1,6 @@
 """The scheduler's side of `kvguard.sglang.control`. Every rank runs each command at the same step."""
 
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -90,7 +91,7 @@ def _tick(scheduler: Any, cache: GuardedRadixCache, now: float) -> None:
     cache.expire(now)
 
 
-_COMMANDS: dict[str, Any] = {
+_COMMANDS: dict[str, Callable[..., dict[str, Any] | None]] = {
     "status": _status,
     "reload": _reload,
     "purge": _purge,

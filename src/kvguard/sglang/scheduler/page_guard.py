@@ -96,7 +96,8 @@ class PageGuard:
         """Bring a claim up to what the request now holds of the tree."""
         admission, adopted = req.kvguard, req.kv.cache_protected_len
         seal = self._cache.tree_core.seal_of(req.last_node, adopted) if adopted else 0
-        admission.claim = Claim(*admission.claim[:2], min(admission.public_len, adopted), adopted, seal)
+        owner, serial, *_ = admission.claim
+        admission.claim = Claim(owner, serial, min(admission.public_len, adopted), adopted, seal)
         self._unwritten[req.kv.req_pool_idx] = admission.claim
 
     def drop(self, req: Any) -> None:

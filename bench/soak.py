@@ -1,0 +1,187 @@
+"""A soak on loopback, with disconnects, reloads, purges and injected faults throughout.
+
+python bench/soak.py        50 tenants and 20,000 requests; then the cache alone, ten times as large
+
+Every prompt begins with its tenant's marker or with a stem that all send. The tiny model's answer depends
+on all of its context, so an answer that differs from the one computed alone shows a crossed page. Exits
+with 1 on a crossed marker, a hit across tenants, a false alarm or a lost page.
+"""
+
+import argparse
+import collections
+import gc
+import json
+import random
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+from results import open_policy, plot, save
+
+from kvguard import Policy
+from kvguard.testing import Fault, Faults, serve, tiny_model
+from kvguard.testing.census import census
+from kvguard.testing.server import bearer, greedy
+
+POOL, CLIENTS, NEW_TOKENS, VARIANTS = 8192, 32, 3, 6
+STEM = list(range(60, 84))
+
+
+def prompt_of(tenant: int, variant: int) -> list[int]:
+    return [*STEM, *[100 + tenant] * 8, *[10 + variant] * (2 + 3 * variant)]
+
+
+def megabytes(process: psutil.Process) -> int:
+    return sum(p.memory_info().rss for p in (process, *process.children(recursive=True))) // 2**20
+
+
+def soak_server(folder: str, requests: int) -> dict:
+    policy = open_policy(folder)
+    keys, text = list(policy.tenant_keys.values()), policy.path.read_text()
+    counts, memory, done = collections.Counter(), {}, threading.Event()
+    with serve(
+        tiny_model(vocab_size=512), "--skip-tokenizer-init", policy=policy.path, faults=True
+    ) as server:
+        faults = Faults(server)
+        right = {
+            (tenant, variant): server.generate(
+                key, prompt_of(tenant, variant), NEW_TOKENS, cache_salt=f"alone {variant}"
+            )
+            for tenant, key in enumerate(keys)
+            for variant in range(VARIANTS)
+        }
+        if len({tuple(answer["output_ids"]) for (_, v), answer in right.items() if v == 0}) < len(keys) // 2:
+            raise RuntimeError("answers do not depend on the marker, so a crossed one would not show")
+
+        def send(number: int) -> str:
+            rng = random.Random(number)
+            tenant, variant = rng.randrange(len(keys)), rng.randrange(VARIANTS)
+            if number % (requests // 10) == 0:
+                memory[f"{number:,}"] = megabytes(psutil.Process(server.process.pid))
+            if number % 50 == 0:
+                body = greedy(prompt_of(tenant, variant), 30) | {"stream": True}
+                with server.http.stream(
+                    "POST", "/generate", json=body, headers=bearer(keys[tenant])
+                ) as response:
+                    next(response.iter_lines())
+                return "disconnected"
+            fresh = number % 50 == 1  # a neighbour's very prompt, in a namespace that has sent nothing
+            body = greedy(prompt_of(tenant, variant), NEW_TOKENS) | {
+                "cache_salt": str(number) if fresh else None
+            }
+            response = server.post("/generate", keys[tenant - fresh], body)
+            if response.status_code != 200:
+                return (
+                    "violation"
+                    if "kv_ownership_violation" in response.text
+                    else f"HTTP {response.status_code}"
+                )
+            if fresh and response.json()["meta_info"]["cached_tokens"]:
+                return "hit across tenants"
+            return (
+                "right" if response.json()["output_ids"] == right[tenant, variant]["output_ids"] else "wrong"
+            )
+
+        def disturb() -> collections.Counter:
+            rng, made = random.Random(0), collections.Counter()
+            while not done.wait(2):
+                victim, other = (prompt_of(tenant, 0)[:32] for tenant in rng.sample(range(len(keys)), 2))
+                kind = rng.choice(["foreign_page", "index", "swap", "foreign_write", "handed_in_use"])
+                needs_other = kind not in ("index", "swap")
+                faults.arm(
+                    Fault(kind, victim, other * needs_other, step=rng.randrange(2), position=24, value=-1)
+                )
+                while not faults.fired() and not done.wait(0.1):
+                    pass
+                made["faults"] += bool(faults.fired())
+                server.post(
+                    "/kvguard/purge", policy.admin_key, {"tenant": f"t{rng.randrange(50)}"}
+                ).raise_for_status()
+                made["purges"] += 1
+                cap = f"[tenants.t7]\nmax_cached_tokens = {64 + made['purges']}\n"
+                policy.path.write_text(text.replace("[tenants.t7]\n", cap))
+            return made
+
+        start = time.monotonic()
+        with ThreadPoolExecutor(CLIENTS + 1) as pool:
+            disturbance = pool.submit(disturb)
+            try:
+                counts.update(pool.map(send, range(requests)))
+            finally:
+                done.set()
+        pages = faults.pool()
+    with open(f"{folder}/events.jsonl") as log:
+        events = collections.Counter(json.loads(line)["event"] for line in log)
+    made = disturbance.result()
+    return {
+        "seconds": round(time.monotonic() - start),
+        "answers": counts,
+        **made,
+        "reloads": events["reload"],
+        "incidents": events["incident"],
+        "false_alarms": max(0, events["incident"] - made["faults"]),
+        "pages": pages,
+        "megabytes": memory,
+    }
+
+
+def soak_cache(folder: str, requests: int) -> dict:
+    from kvguard.testing.oracle import OracleRig
+
+    policy = Policy.load(open_policy(folder).path)
+    rig, rng = OracleRig(policy, pool_tokens=10 * POOL), random.Random(0)
+    counts, memory = collections.Counter(), {}
+    for number in range(requests):
+        tenant = rng.randrange(500)
+        namespace = policy.namespace(f"tenant {tenant}")
+        req = rig.request(namespace, prompt_of(tenant, rng.randrange(VARIANTS)) + [rng.randrange(9)] * 16)
+        slots, faulty = rig.prefill(req), number % 500 == 499
+        if faulty:
+            rig.row(req)[0] = int(rig.row(req)[0]) % (10 * POOL) + 1
+        rig.gate(req, slots)
+        rig.forward(req, slots)
+        rig.finish(req)
+        failed = req.kvguard.incident is not None
+        counts[
+            "violation"
+            if failed and faulty
+            else "false alarm"
+            if failed
+            else "wrong"
+            if req.read_wrong or req.read_foreign or faulty
+            else "right"
+        ] += 1
+        if number % 700 == 0:
+            rig.cache.purge([namespace.share])
+        if faulty:
+            rig.between_steps()
+        if number % (requests // 10) == 0:
+            gc.collect()
+            memory[f"{number:,}"] = megabytes(psutil.Process())
+    return {"answers": counts, "pages": census(rig.cache), "megabytes": memory}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=20_000)
+    requests = parser.parse_args().requests
+    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
+        runs = {"server": soak_server(one, requests), "cache": soak_cache(other, requests)}
+    save("soak", runs)
+    plot(
+        "soak", "resident megabytes, by requests sent", {name: run["megabytes"] for name, run in runs.items()}
+    )
+    bad = [
+        run["answers"][what]
+        for run in runs.values()
+        for what in ("wrong", "hit across tenants", "false alarm")
+    ]
+    bad += [run["pages"][what] for run in runs.values() for what in ("twice", "lost", "residue")]
+    sys.exit(any(bad) or runs["server"]["false_alarms"] > 0)
+
+
+if __name__ == "__main__":
+    main()

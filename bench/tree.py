@@ -1,0 +1,103 @@
+"""What match, insert and evict cost in kvguard's radix cache, beside stock's Python and Rust tree cores.
+
+python bench/tree.py
+
+The same requests go to each cache in turn, salted in all. Page checks and scrubbing are off: they are
+device work, which bench/gpu.py times.
+"""
+
+import gc
+import random
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+
+from results import open_policy, plot, save, spread
+
+from kvguard import Policy
+from kvguard.testing.rig import Rig
+
+CONVERSATIONS = 10_000
+STEM, TURN = 384, 128
+ROUNDS, REQUESTS = 8, 100
+OPERATIONS = {"match": "match_prefix", "insert": "checkpoint", "evict": "evict_for_alloc"}
+PUBLIC = list(range(1, 65))
+
+
+def timed(function, samples: list[int]):
+    def call(*args, **kwargs):
+        start = time.perf_counter_ns()
+        result = function(*args, **kwargs)
+        samples.append(time.perf_counter_ns() - start)
+        return result
+
+    return call
+
+
+def measure(policy: Policy, tenants: int) -> dict[str, dict[str, list[float]]]:
+    """Return each cache's median microseconds for each operation, round by round."""
+    size = {"pool_tokens": CONVERSATIONS * STEM + 64, "page_size": 16, "context_len": STEM + TURN}
+    rigs = {
+        "stock python": Rig(None, salted=True, **size),
+        "stock rust": Rig(None, salted=True, stock_core="rust", **size),
+        "kvguard": Rig(policy, **size),
+        "kvguard, public prefix": Rig(
+            policy, public=[PUBLIC], **size | {"pool_tokens": CONVERSATIONS * (STEM - 64) + 128}
+        ),
+    }
+    namespaces = [policy.namespace(f"tenant {number}") for number in range(tenants)]
+
+    def send(conversation: int, turn: list[int]) -> None:
+        for name, rig in random.sample(list(rigs.items()), len(rigs)):
+            head = PUBLIC if "public" in name else []
+            rig.serve(
+                namespaces[conversation % tenants], head + [100 + conversation] * (STEM - len(head)) + turn
+            )
+
+    for conversation in range(CONVERSATIONS):
+        send(conversation, [])
+    gc.collect()
+    gc.freeze()
+    samples = {name: {operation: [] for operation in OPERATIONS} for name in rigs}
+    for name, rig in rigs.items():
+        for operation, method in OPERATIONS.items():
+            setattr(rig.cache, method, timed(getattr(rig.cache, method), samples[name][operation]))
+    medians, rng = defaultdict(lambda: defaultdict(list)), random.Random(0)
+    for _ in range(ROUNDS):
+        for _ in range(REQUESTS):
+            send(rng.randrange(CONVERSATIONS), [rng.randrange(100)] * TURN)
+        for name in rigs:
+            for operation, times in samples[name].items():
+                medians[name][operation].append(statistics.median(times) / 1000)
+                times.clear()
+    return medians
+
+
+def ratios(ours: dict[str, list[float]], theirs: dict[str, list[float]]) -> dict[str, dict[str, float]]:
+    return {op: spread([a / b for a, b in zip(ours[op], theirs[op], strict=True)]) for op in OPERATIONS}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        policy = Policy.load(open_policy(folder, "[guard]\ncheck_pages = false\nscrub = false\n").path)
+        few, many = measure(policy, 10), measure(policy, 10_000)
+    to_python = {name: ratios(many[name], many["stock python"]) for name in many if "kvguard" in name}
+    save(
+        "tree",
+        {
+            "microseconds_at_10000_tenants": {
+                n: {o: spread(t) for o, t in ops.items()} for n, ops in many.items()
+            },
+            "to_stock_python": to_python,
+            "to_stock_python_at_10_tenants": ratios(few["kvguard"], few["stock python"]),
+            "to_stock_rust": ratios(many["kvguard"], many["stock rust"]),
+            "10000_tenants_to_10": ratios(many["kvguard"], few["kvguard"]),
+            "targets": {"to_stock_python": 1.1, "10000_tenants_to_10": 1.5},
+        },
+    )
+    plot("tree", "time, as a multiple of stock's Python core", to_python, target=1.1)
+
+
+if __name__ == "__main__":
+    main()
