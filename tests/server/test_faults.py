@@ -190,6 +190,7 @@ def test_no_hidden_state_of_the_bad_step_is_sent(site):
     ],
 )
 def test_a_fault_that_harms_no_request_is_healed_too(site, fault, kind):
+    site.server.post("/flush_cache", site.policy.admin_key).raise_for_status()  # so that some page is free
     salt, before = next(salts), len(events(site.policy, "incident"))
     # The last page is then whole, or its first slot is the one that is corrupted.
     victim = site.victim[: 2 * site.chunk - 2]

@@ -53,7 +53,9 @@ def stream(server, key, body):
         "POST", "/generate", json=body | {"stream": True}, headers=bearer(key)
     ) as response:
         if response.status_code != 200:
-            return [json.loads(response.read())]
+            error = json.loads(response.read())
+            assert error["error"]["code"] == response.status_code
+            return [error]
         return [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
 
 

@@ -7,6 +7,7 @@ assert faults.fired()
 """
 
 import dataclasses
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -53,6 +54,7 @@ class Faults:
     """The injector in one scheduler process."""
 
     def __init__(self, server: Server, rank: int = 0, replica: int = 0) -> None:
+        self._process = server.process
         self._address = f"ipc://{server.folder}/injector-{replica}-{rank}"
 
     def arm(self, fault: Fault) -> None:
@@ -84,7 +86,10 @@ class Faults:
             socket.setsockopt(zmq.LINGER, 0)
             socket.connect(self._address)
             socket.send_json({"command": command, **arguments})
-            if not socket.poll(120_000):
+            deadline = time.monotonic() + 120
+            while not socket.poll(200):
+                if self._process.poll() is None and time.monotonic() < deadline:
+                    continue
                 raise KvguardError(
                     "the injector does not answer: is the server alive, and has it faults=True?"
                 )
