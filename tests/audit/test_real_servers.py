@@ -19,12 +19,12 @@ from kvguard.testing import serve, tiny_model
 
 pytestmark = pytest.mark.long
 
-# Every feature that the audit has a check for is on, so that none is skipped.
-FLAGS = ("--enable-response-store", "--enable-streaming-session", "--schedule-policy", "lpm")
+# Features that the audit has a check for are on, but for streaming sessions, which kvguard refuses.
+FLAGS = ("--enable-response-store", "--schedule-policy", "lpm")
 CHECKS = {
     *("/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/score"),
     *("/api/chat", "/api/generate", "response order", "request id, reused", "request id, prefix"),
-    *("request id, abort", "session", "streaming session", "stored response", "no key", "operator routes"),
+    *("request id, abort", "session", "stored response", "no key", "operator routes"),
 }
 
 
@@ -39,10 +39,10 @@ def audit(server, key_a, key_b):
 
 
 def test_the_audit_finds_every_leak_of_stock_sglang():
-    with serve(tiny_model(), *FLAGS) as server:
+    with serve(tiny_model(), *FLAGS, "--enable-streaming-session") as server:
         code, checks = audit(server, "key-of-a", "key-of-b")
     assert code == 1
-    assert checks[Verdict.LEAK] >= CHECKS
+    assert checks[Verdict.LEAK] >= CHECKS | {"streaming session"}
     assert not checks[Verdict.ISOLATED]
 
 
