@@ -89,6 +89,21 @@ class Ledger:
         self._flags_read = verdict.copied
         return verdict
 
+    def take(self, slots: torch.Tensor, owner: int, serial: int, start: int) -> torch.Tensor:
+        """Tag whole new pages that are filled by a copy and not by a forward, from position `start` on.
+
+        As in the gate, only a free page is tagged. Returns the slots to copy to: page 0's for any other.
+        """
+        size = self.page_size
+        pages = slots[::size] // size
+        pages = pages * ((pages > 0) & (pages < len(self.tags)))
+        pages = pages * (self.tags[pages, 1] == 0)
+        stamps = torch.arange(len(pages), device=pages.device) + (serial << POSITION_BITS | start // size)
+        self.tags[pages, 1] = stamps * (pages != 0)
+        pages = pages * (self.tags[pages, 1] == stamps)  # a page that is named twice has one of the stamps
+        self.tags[pages, 0] = owner * (pages != 0)
+        return (pages[:, None] * size + torch.arange(size, device=pages.device)).flatten()
+
     def release(self, pages: torch.Tensor, serial: int = ANY_SERIAL) -> torch.Tensor:
         """Clear the tags of the `pages` that carry `serial`. Returns `pages`, with -1 for the strays."""
         freed = self._untag(self.tags, pages, serial, self._stray)

@@ -53,6 +53,7 @@ def _logs_key_headers(_: Settings) -> bool:
     return "authorization" in headers or "x-api-key" in headers
 
 
+_SEALED_BACKENDS = ("file", "dynamic")
 _NO_FRONT = "requests would reach the scheduler without passing kvguard's authentication"
 _MOVES_PAGES = "it places or moves KV in ways that the ledger does not follow"
 _OUTER_TIER = "it keeps KV outside the radix cache, where kvguard can neither tag nor encrypt it"
@@ -101,8 +102,40 @@ FEATURES: tuple[Feature, ...] = (
     ),
     Feature(
         "HiCache",
-        *_any_of("--enable-hierarchical-cache", "--hicache-storage-backend"),
-        refused="pages loaded back from the host are not tagged",
+        *_any_of("--enable-hierarchical-cache"),
+        tested="real server, write-through on one rank and write-back on two, with faults",
+    ),
+    Feature(
+        "Encrypted HiCache storage",
+        "--hicache-storage-backend file, dynamic",
+        lambda setting: setting("hicache_storage_backend") in _SEALED_BACKENDS,
+        tested="real server, with damaged files and a restart",
+    ),
+    Feature(
+        "Other HiCache storage",
+        "any other --hicache-storage-backend",
+        lambda setting: setting("hicache_storage_backend") not in (None, *_SEALED_BACKENDS),
+        refused="it reads the host pool itself, or has no room for a longer page, so it cannot be encrypted",
+    ),
+    Feature(
+        "Storage shared across topologies",
+        *_other_than("--hicache-storage-key-scheme", "rank-suffix"),
+        refused="it cuts pages into chunks, which an encrypted page does not allow",
+    ),
+    Feature(
+        "HiCache as a buffer",
+        *_other_than("--hicache-host-memory-mode", "cache"),
+        refused="its staged pages belong to no tree node, so they have no owner",
+    ),
+    Feature(
+        "HiCache with disaggregation or drafts",
+        "--enable-hierarchical-cache or --hicache-storage-backend, "
+        "with --disaggregation-mode or --speculative-algorithm",
+        lambda setting: (
+            (setting("enable_hierarchical_cache") or setting("hicache_storage_backend"))
+            and (setting("disaggregation_mode") not in (None, "null") or setting("speculative_algorithm"))
+        ),
+        refused="these move pages between tiers on paths of their own, which are not checked",
     ),
     Feature(
         "N-gram speculation",

@@ -6,6 +6,7 @@ from typing import Any
 from kvguard.policy import Policy
 from kvguard.sglang import features, versions
 from kvguard.sglang.front.hooks import HOOKS as FRONT_HOOKS
+from kvguard.sglang.hicache.hooks import HOOKS as HICACHE_HOOKS
 from kvguard.sglang.hooks import Hook, attach, verify
 from kvguard.sglang.scheduler.hooks import HOOKS as SCHEDULER_HOOKS
 
@@ -39,6 +40,7 @@ def _init_scheduler(original: Hook, scheduler: Any, server_args: Any, *args: Any
 _ALL: tuple[dict[str, Hook], ...] = (
     FRONT_HOOKS,
     SCHEDULER_HOOKS,
+    HICACHE_HOOKS,
     {
         "sglang.srt.server_args.ServerArgs.check_server_args": _check_server_args,
         "sglang.srt.managers.scheduler.Scheduler.__init__": _init_scheduler,

@@ -27,6 +27,10 @@ FaultKind = Literal[
     "freed_twice",  # the same, twice
     "free_page_freed",  # a page on the free list is freed again
     "kv_indices",  # the Triton backend's own list names `other`'s slot, after the gate has run
+    # With HiCache, as the victim's prefix is about to be loaded back from the host:
+    "loaded_into_use",  # the allocator hands out a page of `other`'s for it
+    "foreign_host_page",  # its node names a host page of `other`'s
+    "host_page_freed",  # one of its host pages is freed
 ]
 
 
@@ -77,7 +81,8 @@ class Faults:
         """Wait until the server is idle, then count pages without the ledger's help.
 
         `free`, `cached`, `twice` (listed more than once), `lost` (listed nowhere), and `residue`: pages
-        outside the tree that hold a byte other than zero.
+        outside the tree that hold a byte other than zero. With HiCache also `host_cached`, `host_lost` and
+        `host_residue`.
         """
         return dict(self._ask("pool"))
 

@@ -9,6 +9,7 @@ import zmq
 from sglang.srt.runtime_context import get_parallel
 
 from kvguard.sglang.hooks import Hook, attach
+from kvguard.testing import host_faults
 from kvguard.testing.census import census
 from kvguard.testing.faults import Fault
 
@@ -23,6 +24,8 @@ def _run_event_loop(original: Hook, scheduler: Any) -> None:
     scheduler.run_batch = functools.partial(injector.run_batch, scheduler.run_batch)
     scheduler.process_input_requests = functools.partial(injector.receive, scheduler.process_input_requests)
     scheduler.maybe_sleep_on_idle = functools.partial(injector.sleep, scheduler.maybe_sleep_on_idle)
+    cache = scheduler.tree_cache
+    cache.init_load_back = functools.partial(injector.load_back, cache.init_load_back)
     original(scheduler)
 
 
@@ -63,7 +66,9 @@ class _Injector:
         """SGLang gets here only when it is idle, and has passed its own check of the pool."""
         if self._owes_census:
             self._owes_census = False
-            self._socket.send_json(census(self._scheduler.tree_cache))
+            cache = self._scheduler.tree_cache
+            host = host_faults.host_census(cache) if self._scheduler.enable_hierarchical_cache else {}
+            self._socket.send_json(census(cache) | host)
         original()
 
     def _answer(self, message: Any) -> None:
@@ -85,7 +90,7 @@ class _Injector:
     def run_batch(self, original: Hook, batch: Any, *args: Any, **kwargs: Any) -> Any:
         fault = self._fault
         index = None if fault is None else self._find_victim(fault, batch)
-        if fault is None or index is None:
+        if fault is None or index is None or fault.kind in host_faults.KINDS:
             return original(batch, *args, **kwargs)
         self._fault = None
         if not fault.after_launch:
@@ -96,6 +101,17 @@ class _Injector:
         if fault.retract:
             _once(self._allocator, "check_decode_capacity", lambda *_, **__: False)
         return result
+
+    def load_back(self, original: Hook, params: Any) -> Any:
+        fault, cache = self._fault, self._scheduler.tree_cache
+        if (
+            fault is not None
+            and fault.kind in host_faults.KINDS
+            and params.req.origin_input_ids[: len(fault.victim)].tolist() == fault.victim
+        ):
+            page = host_faults.strike(fault.kind, cache, params.best_match_node, self._other_slots)
+            self._fault, self._struck = None, (params.req, page)
+        return original(params)
 
     def _find_victim(self, fault: Fault, batch: Any) -> int | None:
         found = None

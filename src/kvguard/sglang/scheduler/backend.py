@@ -19,6 +19,7 @@ from kvguard.events import EventLog
 from kvguard.pages import Ledger, Scrubber
 from kvguard.policy import Policy
 from kvguard.sglang import features
+from kvguard.sglang.hicache.radix_cache import TieredRadixCache
 from kvguard.sglang.scheduler import pools, warmup
 from kvguard.sglang.scheduler.allocator import AllocatorGuard
 from kvguard.sglang.scheduler.incidents import Incidents
@@ -66,7 +67,10 @@ def create(ctx: Any) -> GuardedRadixCache:
         lambda params, cache_class: create_unified_radix_cache(
             dataclasses.replace(ctx, params=params), cache_class=cache_class
         ),
+        TieredRadixCache if ctx.enable_hierarchical_cache else GuardedRadixCache,
     )
+    if isinstance(cache, TieredRadixCache):
+        cache.guard_tiers(policy, setting)
     try:
         cache.configure(policy.shares, policy.unlisted_settings)
     except PolicyError as error:
@@ -84,6 +88,7 @@ def assemble(
     ledger: Ledger | None,
     scrubber: Scrubber | None,
     build: Callable[[Any, Any], Any] = lambda params, cache_class: cache_class(params),
+    cache_class: type[GuardedRadixCache] = GuardedRadixCache,
 ) -> GuardedRadixCache:
     """Put the guarded cache together. It needs no model, so tests and benchmarks call this too.
 
@@ -92,7 +97,7 @@ def assemble(
     if tree_core_registry.get_tree_core_factory(features.BACKEND) is None:
         tree_core_registry.register_tree_core_backend(features.BACKEND, GuardedTreeCore)
     params.tree_core_backend = features.BACKEND
-    cache: GuardedRadixCache = build(params, functools.partial(GuardedRadixCache, public=public))
+    cache: GuardedRadixCache = build(params, functools.partial(cache_class, public=public))
     cache.allocator = AllocatorGuard(params.token_to_kv_pool_allocator, ledger, scrubber, cache.make_room)
     if ledger is not None:
         ranks = Ranks(params.tp_cache_group)

@@ -8,6 +8,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYP
 
 from kvguard.errors import PolicyError
 from kvguard.policy import CacheSettings
+from kvguard.sglang.hicache.radix_cache import TieredRadixCache
 from kvguard.sglang.scheduler import queue
 from kvguard.sglang.scheduler.radix_cache import GuardedRadixCache
 
@@ -32,7 +33,7 @@ def _status(scheduler: Any, cache: GuardedRadixCache) -> dict[str, Any]:
         "pages_checked": cache.pages.pages_checked if cache.pages else 0,
         "violations": dict(cache.pages.incidents.counts) if cache.pages else {},
         "reservations_broken": cache.reservations_broken,
-        "storage_rejects": 0,
+        "storage_rejects": cache.storage_rejects() if isinstance(cache, TieredRadixCache) else 0,
     }
 
 

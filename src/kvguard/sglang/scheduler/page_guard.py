@@ -26,6 +26,8 @@ class _Step:
     number: int
     reqs: list[Any]
     verdict: Verdict
+    starts: Any = None
+    """For fused attention: the first position that each request wrote."""
 
 
 class PageGuard:
@@ -39,6 +41,8 @@ class PageGuard:
         self.failing: set[Any] = set()
         """Holders with an incident."""
         self.pages_checked = 0
+        self.last_flagged = 0
+        """The newest step that ran with fused attention."""
         self.healer = Healer(self, cache, ranks)
         self._cache = cache
         self._ranks = ranks
@@ -81,7 +85,9 @@ class PageGuard:
 
     def read_flags(self, batch: Any, step: int, forward_stream: torch.cuda.Stream | None) -> None:
         verdict = self.ledger.read_flags(batch.req_pool_indices, forward_stream)
-        self._fused.append(_Step(step, batch.reqs[:], verdict))
+        starts = batch.seq_lens_cpu - 1 if batch.forward_mode.is_decode() else batch.prefix_lens[:]
+        self._fused.append(_Step(step, batch.reqs[:], verdict, starts))
+        self.last_flagged = step
 
     def _claim(self, req: Any) -> None:
         self.holders[req.kv.req_pool_idx] = req
@@ -111,17 +117,19 @@ class PageGuard:
 
     def settle_result(self, batch: Any) -> None:
         """Read all that bears on the result of `batch`, and quarantine what is spoiled."""
-        self.settle(batch.forward_iter)
-        while self._fused and self._fused[0].number <= batch.forward_iter:
+        self.settle_flags(batch.forward_iter)
+        if self.healer.suspects:
+            self.healer.quarantine()
+
+    def settle_flags(self, through: int) -> None:
+        """Read the gate's verdicts and fused attention's. The latter wait for their forward."""
+        self.settle(through)
+        while self._fused and self._fused[0].number <= through:
             # Waiting for these at a checkpoint would stall the scheduler for a whole forward. So what this
             # step wrote may be in the tree already, and is taken out again before any reader's result leaves.
             step = self._fused.popleft()
             for index in self._read(step):
-                decoding = batch.forward_mode.is_decode()
-                start = int(batch.seq_lens_cpu[index]) - 1 if decoding else batch.prefix_lens[index]
-                self.healer.taint(step.reqs[index].kvguard.claim.serial, start)
-        if self.healer.suspects:
-            self.healer.quarantine()
+                self.healer.taint(step.reqs[index].kvguard.claim.serial, int(step.starts[index]))
 
     def _read(self, step: _Step) -> list[int]:
         """Fail the step's bad requests, on every rank, and return their places in the batch."""

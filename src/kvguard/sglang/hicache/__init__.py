@@ -1,0 +1,1 @@
+"""HiCache under guard: the host tier, and encrypted storage behind it."""

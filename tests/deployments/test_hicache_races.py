@@ -1,0 +1,384 @@
+"""HiCache on SGLang's real pools, controller and file backend, with no model, so that a test can put a fault
+between any two calls. Also the stored format, and what is refused.
+"""
+
+import functools
+import hashlib
+import hmac
+import json
+import time
+from array import array
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvguard import Policy
+from kvguard.errors import UnguardedError
+from kvguard.policy import CacheSettings
+from kvguard.testing.rig import Rig
+
+# isort: split
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InitLoadBackParams
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.runtime_context import get_context, get_parallel
+
+from kvguard.sglang import features
+from kvguard.sglang.cpu import host_pools
+from kvguard.sglang.hicache.host_pages import HostPages
+from kvguard.sglang.hicache.radix_cache import TieredRadixCache
+from kvguard.sglang.hicache.storage import context_of
+from kvguard.sglang.scheduler import backend
+from kvguard.testing.host_faults import host_census
+from kvguard_kernels.tags import Kind
+
+pytestmark = pytest.mark.long
+
+FORMAT1 = Path(__file__).parents[1] / "policy" / "format1"
+POLICY_TEXT = b'version = 1\nsecret_file = "policy.secret"\n[tenants.acme]\nkeys = ["sha256:%s"]\n' % (
+    b"5e" * 32
+)
+POLICY = Policy.from_bytes(POLICY_TEXT, FORMAT1 / "kvguard.toml")
+ACME = POLICY.namespace("acme")
+MODEL = {"model_path": "org/model", "weight_version": "default", "dtype": "auto"}
+PAGE = 4
+PROMPT = list(range(100, 117))
+MARK = 3.0
+both_write_policies = pytest.mark.parametrize("write", ["write_through", "write_back"])
+
+
+class TieredRig(Rig):
+    def forward(self, req, slots):
+        for buffer in self.buffers:
+            buffer[slots] = MARK
+
+    def drain(self) -> None:
+        cache, deadline = self.cache, time.monotonic() + 30
+        cache.check_hicache_events()
+        while cache.ongoing_write_through or cache.ongoing_backup or cache.ongoing_prefetch:
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+            cache.check_hicache_events()
+
+    def demote(self) -> None:
+        self.drain()
+        self.cache.evict(EvictParams(num_tokens=1 << 20))
+        self.drain()
+        self.between_steps()
+
+    def prefetch(self, req) -> None:
+        self.cache.prefetching = req
+        tokens = req.origin_input_ids
+        self.cache.prefetch_from_storage(
+            *(req.cache_request_handle, self.cache.root_node.id, tokens),
+            matched_prefix_tokens=tokens[:0],
+            cache_salt=req.cache_salt,
+        )
+
+    def load(self, namespace=ACME) -> int:
+        """Return the hit from any tier, after checking the bytes that came."""
+        req = self.request(namespace, PROMPT)
+        self.prefetch(req)
+        self.drain()
+        req.init_next_round_input(self.cache)
+        if req.host_hit_length:
+            params = InitLoadBackParams(req.best_match_node, req.host_hit_length, req=req)
+            self.cache.init_load_back(params)
+            self.cache.ready_to_load_host_cache()
+            self.drain()
+        slots = self.prefill(req)
+        assert all((buffer[self.row(req)[: req.cached_tokens]] == MARK).all() for buffer in self.buffers)
+        self.gate(req, slots)
+        self.retract(req)
+        assert req.kvguard.incident is None
+        return req.cached_tokens
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", str(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture
+def start(stored, monkeypatch, request):
+    host_pools.install()
+
+    def build(arguments, params, cache_class):
+        ranks = {"tp_rank": 0, "pp_rank": 0, "attn_dcp_rank": 0}
+        override = get_context().override_server_args(**arguments)
+        server_args = override.install()
+        request.addfinalizer(override.restore)
+        with get_parallel().override(**ranks):
+            cache = cache_class(params)
+            cache.init_hicache(server_args, params)
+        request.addfinalizer(cache.shutdown)
+        return cache
+
+    def start(
+        write="write_through",
+        layout="layer_first",
+        storage="file",
+        config=None,
+        model=MODEL,
+        policy=POLICY,
+        **rig,
+    ):
+        arguments = {
+            "device": "cpu",
+            "served_model_name": "model",
+            "enable_hierarchical_cache": True,
+            "hicache_ratio": 2.0,
+            "hicache_io_backend": "direct",
+            "hicache_mem_layout": layout,
+            "hicache_write_policy": write,
+            "hicache_storage_backend": storage,
+            "hicache_storage_backend_extra_config": json.dumps(
+                {"prefetch_threshold": PAGE, **(config or {})}
+            ),
+        }
+        tiered = functools.partial(
+            backend.assemble, build=functools.partial(build, arguments), cache_class=TieredRadixCache
+        )
+        with monkeypatch.context() as patch:
+            patch.setattr(backend, "assemble", tiered)
+            rig = TieredRig(policy, page_size=PAGE, **rig)
+        rig.cache.guard_tiers(policy, model.get)
+        return rig
+
+    return start
+
+
+def assert_nothing_is_kept(rig, stored):
+    rig.demote()
+    assert rig.load() == 0
+    assert not list(stored.iterdir())
+    assert host_census(rig.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
+
+
+@both_write_policies
+@pytest.mark.parametrize("mla", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_pages_come_back_whole_from_the_host_and_from_storage(start, stored, write, mla, dtype):
+    rig = start(write, mla=mla, dtype=dtype)
+    rig.serve(ACME, PROMPT)
+    rig.demote()
+    assert rig.load() == 16
+    assert len(list(stored.iterdir())) == 4
+    rig.flush()
+    assert host_census(rig.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
+    assert rig.load() == 16
+    assert not rig.pages.incidents.counts.total()
+
+
+def test_a_selective_write_through_stores_what_is_used_twice(start, stored):
+    rig = start("write_through_selective")
+    for files in (0, 4):
+        rig.serve(ACME, PROMPT)
+        rig.drain()
+        assert len(list(stored.iterdir())) == files
+
+
+def test_without_page_checks_tenants_stay_apart_and_the_host_is_zeroed(start):
+    rig = start(policy=Policy.from_bytes(POLICY_TEXT + b"[guard]\ncheck_pages = false\n", POLICY.path))
+    rig.serve(ACME, PROMPT)
+    rig.demote()
+    assert rig.load() == 16
+    rig.cache.purge([ACME.share])
+    assert host_census(rig.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
+    assert rig.load(POLICY.namespace("acme", cache_salt="other")) == 0
+    assert rig.load() == 16
+
+
+@both_write_policies
+def test_a_page_that_went_to_another_tenant_before_the_copy_ran_never_comes_back(start, stored, write):
+    rig = start(write)
+    rig.serve(ACME, PROMPT)
+    page = rig.cache.all_values_flatten()[:1] // PAGE
+    rig.allocator.free_page_ids(page)
+    for buffer in rig.buffers:
+        buffer[page * PAGE] = -MARK
+    assert_nothing_is_kept(rig, stored)
+    assert rig.pages.incidents.counts["stale_entry"] == 1
+
+
+@both_write_policies
+@pytest.mark.parametrize("flagged", [True, False])
+def test_a_copy_that_ends_before_fused_attention_s_verdict_is_read(start, stored, write, flagged):
+    rig = start(write)
+    req = rig.request(ACME, PROMPT)
+    slots = rig.prefill(req)
+    rig.gate(req, slots)
+    rig.forward(req, slots)
+    rows = torch.tensor([req.kv.req_pool_idx])
+    rig.pages.ledger.flags[rows] = flagged * (Kind.OWNER << 32 | 1)
+    batch = SimpleNamespace(
+        reqs=[req], req_pool_indices=rows, forward_mode=ForwardMode.EXTEND, prefix_lens=[0]
+    )
+    rig.pages.read_flags(batch, 1000, None)
+    rig.finish(req)
+    if flagged:
+        assert_nothing_is_kept(rig, stored)
+    else:
+        rig.demote()
+        assert rig.load() == 16
+
+
+def test_the_host_copy_of_a_spoiled_node_is_zeroed(start):
+    rig = start(storage=None)
+    rig.serve(ACME, PROMPT)
+    rig.drain()
+    assert host_census(rig.cache)["host_cached"] == 4
+    rig.allocator.free_page_ids(rig.cache.all_values_flatten()[:1] // PAGE)
+    rig.between_steps()
+    assert host_census(rig.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
+
+
+def test_a_purge_during_a_backup_keeps_it_from_storage(start, stored):
+    rig = start()
+    rig.serve(ACME, PROMPT)
+    assert rig.cache.ongoing_write_through
+    rig.cache.purge([ACME.share])
+    assert_nothing_is_kept(rig, stored)
+
+
+def test_a_prefetch_that_a_purge_overtakes_leaves_nothing_on_the_host(start):
+    rig = start()
+    rig.serve(ACME, PROMPT)
+    rig.drain()
+    rig.flush()
+    rig.prefetch(rig.request(ACME, PROMPT))
+    rig.cache.purge([ACME.share])
+    rig.drain()
+    assert host_census(rig.cache)["host_cached"] == 4
+    rig.between_steps()
+    assert host_census(rig.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
+
+
+def test_loaded_pages_count_towards_the_reservation_and_copied_ones_towards_the_cap(start):
+    rig = start(shares={ACME.share: CacheSettings(reserved_tokens=16, max_cached_tokens=16)})
+    rig.serve(ACME, PROMPT)
+    rig.serve(ACME, PROMPT[::-1])
+    rig.drain()
+    assert rig.cache.shares.resident[ACME.share].cached == 16
+    rig.flush()
+    assert rig.load() == 16
+    assert rig.cache.shares.held_back == rig.cache.protected_size() == 16
+
+
+@pytest.mark.parametrize(
+    ("mla", "layout"),
+    [
+        *(
+            (mla, layout)
+            for mla in (False, True)
+            for layout in ("layer_first", "page_first", "page_first_direct")
+        ),
+        (False, "page_head"),
+    ],
+)
+def test_a_free_zeroes_its_own_host_pages_and_no_other(start, mla, layout):
+    pool = start(layout=layout, mla=mla, storage=None).cache.tree_core.host.pool
+    slots = pool.alloc(5 * PAGE)
+    pool.kv_buffer.fill_(MARK)
+    pool.free(torch.cat([slots[PAGE : 2 * PAGE], slots[3 * PAGE : 4 * PAGE]]))
+    values = [pool.get_data_page(slot).unique().tolist() for slot in slots[::PAGE].tolist()]
+    assert values == [[MARK], [0], [MARK], [0], [MARK]]
+
+
+CONTEXT = (
+    b'{"dtype":"auto","json_model_override_args":null,"kv_dtype":"bfloat16","layout":"layer_first",'
+    b'"model_path":"org/model","page_bytes":512,"page_size":4,"quantization":null,'
+    b'"quantization_param_path":null,"revision":null,"shard":[0,1],"weight_version":"default"}'
+)
+STORED_PAGES = Path(__file__).parent / "hicache_format1"
+
+
+def test_pages_stored_in_format_1_still_load(start, stored):
+    for file in STORED_PAGES.iterdir():
+        (stored / file.name).write_bytes(file.read_bytes())
+    rig = start()
+    assert context_of(MODEL.get, rig.cache.cache_controller) == CONTEXT
+    assert rig.load() == 16
+
+
+def test_storage_sees_neither_sglang_s_names_nor_the_pages(start, stored):
+    rig = start()
+    rig.serve(ACME, PROMPT)
+    rig.drain()
+    [node] = rig.cache.root_node.children.values()
+    # SGLang's own names would give the tokens away: each follows from the last, with no key.
+    chained = hashlib.sha256(bytes.fromhex(node.hash_value[0]) + array("I", PROMPT[4:8]).tobytes())
+    assert chained.hexdigest() == node.hash_value[1]
+
+    secret = bytes.fromhex((FORMAT1 / "policy.secret").read_text())
+    key = hmac.digest(hmac.digest(b"kvguard/v1", secret, "sha256"), b"ids\x01", "sha256")
+    for page_hash in node.hash_value:
+        fields = (b"kvguard/v1", b"stored page", CONTEXT, bytes.fromhex(page_hash))
+        name = hmac.digest(key, b"".join(len(f).to_bytes(8, "big") + f for f in fields), "sha256").hex()
+        content = (stored / f"{name}_model_0_1.bin").read_bytes()
+        assert (content[0], len(content)) == (1, 512 + 41)
+        assert torch.full((4,), MARK, dtype=torch.bfloat16).view(torch.uint8).numpy().tobytes() not in content
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"model": MODEL | {"weight_version": "2"}}, {"dtype": torch.float16}],
+    ids=["weights", "format"],
+)
+def test_another_model_or_kv_format_under_the_same_served_name_misses(start, stored, change):
+    for file in STORED_PAGES.iterdir():
+        (stored / file.name).write_bytes(file.read_bytes())
+    rig = start(**change)
+    assert rig.load() == 0
+    assert rig.cache.storage_rejects() == 0
+
+
+def test_two_files_that_change_places_are_a_counted_miss(start, stored):
+    files = sorted(STORED_PAGES.iterdir())
+    for file, other in zip(files, reversed(files), strict=True):
+        (stored / file.name).write_bytes(other.read_bytes())
+    rig = start()
+    assert rig.load() == 0
+    assert rig.cache.storage_rejects() == 1
+
+
+def test_a_backend_that_reads_the_host_pool_itself_is_refused(start):
+    module = {"module_path": "sglang.srt.mem_cache.hicache_storage", "class_name": "HiCacheFile"}
+    with pytest.raises(UnguardedError, match=r"HiCacheFile reads the host pool itself \(interface_v1\)"):
+        start(storage="dynamic", config=module | {"backend_name": "own", "interface_v1": 1})
+
+
+def test_no_other_way_leads_to_a_backend(start):
+    assert start(storage=None).cache.attach_storage_backend("file")[0] is False
+    with pytest.raises(AttributeError, match="batch_set_v2"):
+        start().cache.cache_controller.storage_backend.batch_set_v2([])
+
+
+def test_a_second_or_unknown_host_pool_is_refused(start):
+    cache = start(storage=None).cache
+    pool = cache.tree_core.host.pool
+    cache.host_pool_group.entries *= 2
+    with pytest.raises(UnguardedError, match="one KV pool"):
+        cache.guard_tiers(POLICY, MODEL.get)
+    pool.layout = "page_first_kv_split"
+    with pytest.raises(UnguardedError, match="--hicache-mem-layout page_first_kv_split"):
+        HostPages(pool, scrub=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "refused"),
+    [
+        ({"hicache_storage_backend": "file"}, []),
+        ({"hicache_storage_backend": "mooncake"}, ["Other HiCache storage"]),
+        ({"hicache_host_memory_mode": "buffer_only"}, ["HiCache as a buffer"]),
+        ({"hicache_storage_key_scheme": "unified"}, ["Storage shared across topologies"]),
+        ({"disaggregation_mode": "decode"}, ["HiCache with disaggregation or drafts"]),
+        ({"speculative_algorithm": "EAGLE"}, ["HiCache with disaggregation or drafts"]),
+    ],
+)
+def test_what_is_not_guarded_is_refused_by_name(arguments, refused):
+    on = (arguments | {"enable_hierarchical_cache": True}).get
+    names = [f.name for f in features.FEATURES if f.refused and f.is_on(on) and "hicache" in f.flag]
+    assert names == refused
