@@ -53,6 +53,11 @@ def _logs_key_headers(_: Settings) -> bool:
     return "authorization" in headers or "x-api-key" in headers
 
 
+def _releases_unacknowledged(_: Settings) -> bool:
+    waits = os.environ.get("SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE", "1")
+    return waits.lower() not in ("1", "true", "yes", "y")
+
+
 _SEALED_BACKENDS = ("file", "dynamic")
 _NO_FRONT = "requests would reach the scheduler without passing kvguard's authentication"
 _MOVES_PAGES = "it places or moves KV in ways that the ledger does not follow"
@@ -98,7 +103,58 @@ FEATURES: tuple[Feature, ...] = (
     Feature(
         "Prefill/decode disaggregation",
         *_other_than("--disaggregation-mode", "null"),
-        refused="pages written by another server are not tagged",
+        tested="real pair behind sglang-router, over Mooncake's TCP transport, with faults",
+    ),
+    Feature(
+        "Other KV transfer backends",
+        *_other_than("--disaggregation-transfer-backend", "mooncake", "mooncake_tcp"),
+        refused="kvguard knows only for Mooncake when an aborted transfer has stopped writing",
+    ),
+    Feature(
+        "Release of unacknowledged pages",
+        "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE=0",
+        _releases_unacknowledged,
+        refused="an aborted transfer could write into another tenant's pages",
+    ),
+    Feature(
+        "Caches on a decode server",
+        *_any_of(
+            "--disaggregation-decode-enable-radix-cache", "--disaggregation-decode-enable-offload-kvcache"
+        ),
+        refused="a transfer is checked as a whole prompt, in pages of its own",
+    ),
+    Feature(
+        "Host pool on a decode server",
+        "--disaggregation-decode-retraction-backup host_pool, --disaggregation-decode-host-receive-threshold",
+        lambda setting: (
+            setting("disaggregation_decode_retraction_backup") == "host_pool"
+            or setting("disaggregation_decode_host_receive_threshold") not in (None, 1)
+        ),
+        refused="its slots have no tags",
+    ),
+    Feature("Staged KV transfers", *_variable("SGLANG_DISAGG_STAGING_BUFFER"), refused=_MOVES_PAGES),
+    Feature(
+        "Prefill before the handshake",
+        "--optimistic-prefill-attempts, --disaggregation-decode-allocation-policy prefill_complete",
+        lambda setting: (
+            setting("optimistic_prefill_attempts")
+            or setting("disaggregation_decode_allocation_policy") == "prefill_complete"
+        ),
+        refused="it requeues and sends requests on paths where a failed page check is not followed",
+    ),
+    Feature(
+        "Prefill/decode role switch",
+        *_any_of("--enable-pd-role-switch"),
+        refused="it drops the record of transfers that may still write",
+    ),
+    Feature(
+        "Disaggregation with HiCache or speculation",
+        "--disaggregation-mode with --enable-hierarchical-cache or --speculative-algorithm",
+        lambda setting: (
+            setting("disaggregation_mode") not in (None, "null")
+            and (setting("enable_hierarchical_cache") or setting("speculative_algorithm"))
+        ),
+        refused="a transfer's check covers neither pages on their way from the host nor a draft pool",
     ),
     Feature(
         "HiCache",

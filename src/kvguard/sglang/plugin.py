@@ -21,10 +21,16 @@ def register() -> None:
 def _register(selected: bool) -> None:
     from sglang.srt.mem_cache.registry import register_radix_cache_backend
 
+    from kvguard.sglang import cpu
     from kvguard.sglang.features import BACKEND
     from kvguard.sglang.scheduler import attention
 
     attention.register()
+    if cpu.is_selected():
+        from kvguard.sglang.cpu import transfers
+        from kvguard.sglang.hooks import attach
+
+        attach(transfers.HOOKS)
     if selected:
         from kvguard.sglang import start
         from kvguard.sglang.scheduler import backend

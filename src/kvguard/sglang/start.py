@@ -8,6 +8,7 @@ from kvguard.sglang import features, versions
 from kvguard.sglang.front.hooks import HOOKS as FRONT_HOOKS
 from kvguard.sglang.hicache.hooks import HOOKS as HICACHE_HOOKS
 from kvguard.sglang.hooks import Hook, attach, verify
+from kvguard.sglang.scheduler.disaggregation.hooks import HOOKS as DISAGGREGATION_HOOKS
 from kvguard.sglang.scheduler.hooks import HOOKS as SCHEDULER_HOOKS
 
 
@@ -41,6 +42,7 @@ _ALL: tuple[dict[str, Hook], ...] = (
     FRONT_HOOKS,
     SCHEDULER_HOOKS,
     HICACHE_HOOKS,
+    DISAGGREGATION_HOOKS,
     {
         "sglang.srt.server_args.ServerArgs.check_server_args": _check_server_args,
         "sglang.srt.managers.scheduler.Scheduler.__init__": _init_scheduler,

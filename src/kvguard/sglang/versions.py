@@ -27,6 +27,31 @@ def check_scheduler(scheduler: Any) -> None:
         raise UnguardedError("this scheduler sends tokens before kvguard has read their step's verdict")
 
 
+SEND_KV = "_send_kv" if IS_1_0 else "_send_kv_chunk"
+"""The scheduler's method through which every page leaves a prefill server."""
+
+
+def is_last_send(req: Any, end_idx: int | None = None, last_chunk: bool = False, **_: Any) -> bool:
+    """Takes the arguments of `SEND_KV`, as SGLang passes them."""
+    return end_idx == len(req.origin_input_ids) if IS_1_0 else last_chunk
+
+
+def sending(scheduler: Any) -> Any:
+    """Return a prefill server's requests whose last chunk is on its way."""
+    return scheduler.disagg_prefill_transfer_queue if IS_1_0 else scheduler.disagg_prefill_inflight_queue
+
+
+def entries(queue: Any) -> Any:
+    """Return what one of a decode server's queues holds. In 1.0, iterating gives bare requests."""
+    return queue.items() if IS_1_0 else queue
+
+
+def publish_when_allocated(prealloc_queue: Any) -> None:
+    """1.0 may read a row a step after the gate did, and on another stream, to publish its pages."""
+    if IS_1_0:
+        prealloc_queue._defer_publish = False
+
+
 def set_salt(req: Any, salt: str) -> None:
     """Put a request in a namespace. Embedding requests arrive in none."""
     if not IS_1_0:

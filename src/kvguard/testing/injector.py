@@ -12,6 +12,7 @@ from kvguard.sglang.hooks import Hook, attach
 from kvguard.testing import host_faults
 from kvguard.testing.census import census
 from kvguard.testing.faults import Fault
+from kvguard.testing.transfer_injector import TransferInjector
 
 
 def register() -> None:
@@ -43,6 +44,7 @@ class _Injector:
         self._held: list[Any] = []
         self._owes_census = False
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REP)
+        self._transfers = TransferInjector(scheduler)
         place = f"{get_parallel().dp_rank or 0}-{get_parallel().tp_rank}"
         self._socket.bind(f"ipc://{os.environ['KVGUARD_INJECTOR_FOLDER']}/injector-{place}")
         if scheduler.idle_sleeper is not None:
@@ -72,7 +74,7 @@ class _Injector:
         original()
 
     def _answer(self, message: Any) -> None:
-        reply = None
+        reply: Any = None
         match message["command"]:
             case "arm":
                 self._fault, self._struck, self._other_slots = Fault(**message["fault"]), None, None
@@ -82,6 +84,8 @@ class _Injector:
                 self._awaited = message["count"]
             case "fired" if self._struck is not None:
                 reply = {"page": self._struck[1], "retractions": self._struck[0].retraction_count}
+            case "transfer":
+                reply = self._transfers.answer(message["action"], message.get("value", 0))
             case "pool":
                 self._owes_census = True
                 return

@@ -24,6 +24,8 @@ class Admission:
     claim: Claim | None = field(default=None, repr=False)
     incident: str | None = None
     """Once set, nothing more of this request is sent or cached."""
+    abort_reason: Any = None
+    """Why kvguard asked SGLang to abort it."""
 
 
 def open_ticket(keyring: Keyring, request: Any) -> Namespace:

@@ -28,6 +28,7 @@ def _status(scheduler: Any, cache: GuardedRadixCache) -> dict[str, Any]:
         "scrub": cache.allocator.scrubber is not None,
         "pool_tokens": cache.shares.pool_tokens,
         "free_tokens": cache.token_to_kv_pool_allocator.available_size(),
+        "held_tokens": sum(req.kv.kv_allocated_len for req in _held(cache)),
         "public_tokens": public if cache.pins.ready else 0,
         "cached_tokens": cached,
         "pages_checked": cache.pages.pages_checked if cache.pages else 0,
@@ -72,6 +73,9 @@ def _purge_progress(scheduler: Any, cache: GuardedRadixCache, shares: list[str])
     if cache.allocator.scrubber is not None:
         cache.allocator.scrubber.wait()
     running = [req for req in _requests_of(scheduler, shares) if cache.was_purged(req) and req.kv.holds_kv]
+    running += [
+        req for req in _held(cache) if req.kvguard.namespace.share in shares and cache.was_purged(req)
+    ]
     return {"left": _remaining(cache, shares, cache.tree_core.condemned), "running": len(running)}
 
 
@@ -86,6 +90,11 @@ def _remaining(cache: GuardedRadixCache, shares: list[str], among: set[Any] | No
 
 def _requests_of(scheduler: Any, shares: list[str]) -> list[Any]:
     return [req for req in queue.unfinished(scheduler) if req.kvguard.namespace.share in shares]
+
+
+def _held(cache: GuardedRadixCache) -> list[Any]:
+    """Return the aborted requests whose pages a prefill server may still write."""
+    return [] if cache.role is None else cache.role.holds.reqs()
 
 
 def _tick(scheduler: Any, cache: GuardedRadixCache, now: float) -> None:

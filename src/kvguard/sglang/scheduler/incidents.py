@@ -11,7 +11,13 @@ from kvguard.policy import Keyring
 from kvguard_kernels.tags import Kind
 
 VIOLATION = "kv_ownership_violation"
-KINDS = (*(kind.name.lower() for kind in Kind), "stale_entry", "lost_pages")
+KINDS = (
+    *(kind.name.lower() for kind in Kind),
+    "stale_entry",
+    "lost_pages",
+    "foreign_transfer",
+    "damaged_transfer",
+)
 
 
 class Incidents:

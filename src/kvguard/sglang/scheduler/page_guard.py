@@ -153,11 +153,11 @@ class PageGuard:
                     self.incidents.log(incident, kind.name.lower(), tenant, owner, page, known)
         return bad
 
-    def fail_holder(self, req: Any) -> None:
-        """Fail a request for holding a spoiled node."""
-        incident = self._fail(req, "stale_entry")
+    def fail_holder(self, req: Any, kind: str = "stale_entry") -> None:
+        """Fail a request for what it holds, such as a spoiled node. Every rank must call this alike."""
+        incident = self._fail(req, kind)
         if self._ranks.rank == 0:
-            self.incidents.log(incident, "stale_entry", req.kvguard.namespace.tenant)
+            self.incidents.log(incident, kind, req.kvguard.namespace.tenant)
 
     def _fail(self, req: Any, kind: str) -> str:
         incident = req.kvguard.incident = self.incidents.open(kind)

@@ -10,12 +10,15 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT
 def unfinished(scheduler: Any) -> list[Any]:
     """Return the queued and running requests, in one order on every rank."""
     reqs = {*scheduler.waiting_queue, *scheduler.collect_inflight_reqs(), scheduler.chunked_req} - {None}
+    if (role := scheduler.tree_cache.role) is not None:
+        reqs.update(role.queued())
     return sorted((req for req in reqs if not req.finished()), key=lambda req: req.kvguard.arrival)
 
 
 def abort(scheduler: Any, req: Any, message: str, status: HTTPStatus) -> None:
     """SGLang's own abort, which lets a running request's next token out: not for a failed page check."""
-    reason = FINISH_ABORT(message, status).to_json()
+    req.kvguard.abort_reason = FINISH_ABORT(message, status)
+    reason = req.kvguard.abort_reason.to_json()
     scheduler.abort_request(AbortReq(rid=req.rid, finished_reason=reason, abort_message=message))
 
 

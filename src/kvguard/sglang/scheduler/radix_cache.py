@@ -24,6 +24,7 @@ from kvguard_kernels.untag import ANY_SERIAL
 
 if TYPE_CHECKING:
     from kvguard.sglang.scheduler.backend import Setup
+    from kvguard.sglang.scheduler.disaggregation.role import Role
     from kvguard.sglang.scheduler.page_guard import PageGuard
 
 
@@ -31,6 +32,8 @@ class GuardedRadixCache(UnifiedRadixCache):
     tree_core: GuardedTreeCore
     allocator: AllocatorGuard
     setup: "Setup"
+    role: "Role | None" = None
+    """Set on a prefill or a decode server."""
 
     def __init__(self, params: Any, public: PublicPrefixes) -> None:
         self.pins = Pins(public, self)

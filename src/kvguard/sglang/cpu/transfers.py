@@ -1,0 +1,31 @@
+"""What a prefill server needs to send KV from a CPU."""
+
+import functools
+from typing import Any
+
+from kvguard.sglang.hooks import Hook
+
+
+def _init_disaggregation(original: Hook, scheduler: Any) -> None:
+    original(scheduler)
+    if scheduler.disaggregation_mode.value != "prefill":
+        return
+    from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
+
+    MooncakeKVSender.supports_host_tensor_indices = False  # they would be pinned, behind a CUDA event
+    if send := getattr(scheduler, "maybe_send_cached_prefix_chunk", None):  # 1.0 needs no such help
+        scheduler.maybe_send_cached_prefix_chunk = functools.partial(_send_without_event, scheduler, send)
+
+
+def _send_without_event(scheduler: Any, send: Hook, *args: Any, **kwargs: Any) -> None:
+    """Under overlap SGLang records a CUDA event behind the last forward, which on a CPU has finished."""
+    overlaps, scheduler.enable_overlap = scheduler.enable_overlap, False
+    try:
+        send(*args, **kwargs)
+    finally:
+        scheduler.enable_overlap = overlaps
+
+
+HOOKS: dict[str, Hook] = {
+    "sglang.srt.managers.scheduler.Scheduler.init_disaggregation": _init_disaggregation,
+}

@@ -1,0 +1,1 @@
+"""Prefill and decode on separate servers, where one server writes straight into the other's pages."""

@@ -1,0 +1,94 @@
+"""The scheduler's side of `kvguard.testing.pair.TransferFaults`."""
+
+import functools
+import threading
+from typing import Any
+
+from kvguard.sglang.hooks import Hook
+
+
+class TransferInjector:
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._allocator = scheduler.token_to_kv_pool_allocator
+        self._stage = "armed"
+        self._resumed = threading.Event()
+        self._timeout: float | None = None
+
+    def answer(self, action: str, value: int = 0) -> str:
+        scheduler = self._scheduler
+        entrance = scheduler.disagg_prefill_bootstrap_queue or scheduler.disagg_decode_prealloc_queue
+        receiving = scheduler.disagg_decode_transfer_queue
+        match action:
+            case "flipped_bit" | "misplaced_pages" | "stalled_write":
+                write = functools.partial(self._write, action, entrance.kv_manager)
+                self._once(entrance.kv_manager, "send_kvcache", write)
+            case "same_room":
+                self._once(entrance, "add", functools.partial(_add_to_room, value))
+            case "handed_in_use":
+                name = "alloc" if self._allocator.page_size == 1 else "alloc_extend"
+                self._once(self._allocator, name, self._allocate_in_use)
+            case "lowest_pages_first":
+                self._allocator.merge_and_sort_free()
+                self._allocator.free_pages = self._allocator.free_pages.sort().values
+            case "early_release":
+                self._timeout, receiving.deferred_kv_release_timeout = (
+                    receiving.deferred_kv_release_timeout,
+                    0,
+                )
+            case "resume" if self._timeout is not None:
+                self._timeout, receiving.deferred_kv_release_timeout = None, self._timeout
+            case "resume":
+                self._resumed.set()
+        return self._stage
+
+    def _once(self, target: Any, name: str, hook: Hook) -> None:
+        original = getattr(target, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            setattr(target, name, original)
+            result = hook(original, *args, **kwargs)
+            self._stage = "fired"
+            return result
+
+        self._stage = "armed"
+        self._resumed.clear()
+        setattr(target, name, call)
+
+    def _write(self, kind: str, manager: Any, send: Hook, *args: Any, **kwargs: Any) -> int:
+        session, sources, pointers, targets, *rest = args
+        keys = self._allocator.get_kvcache().get_key_buffer(0)
+        byte = keys[int(sources[0]) * self._allocator.page_size].flatten().numpy().view("uint8")[:1]
+        if kind == "stalled_write":
+            _replace_workers(manager)
+            self._stage = "stalled"
+            self._resumed.wait()
+        elif kind == "misplaced_pages":
+            targets = targets[::-1].copy()
+        else:
+            # Only in a last chunk is this sure to come after the checksum.
+            byte ^= 1
+        failed = send(session, sources, pointers, targets, *rest, **kwargs)
+        if kind == "flipped_bit":
+            byte ^= 1
+        if failed:
+            raise RuntimeError("the write that carried a fault did not arrive")
+        return 0
+
+    def _allocate_in_use(self, allocate: Hook, *args: Any, **kwargs: Any) -> Any:
+        slots, size = allocate(*args, **kwargs), self._allocator.page_size
+        row = self._scheduler.running_batch.reqs[0].kv.req_pool_idx
+        slots[:size] = self._scheduler.req_to_token_pool.req_to_token[row, :size]
+        return slots
+
+
+def _add_to_room(room: int, add: Hook, req: Any, *args: Any, **kwargs: Any) -> None:
+    req.bootstrap_room = room
+    add(req, *args, **kwargs)
+
+
+def _replace_workers(manager: Any) -> None:
+    """One thread writes all that goes to one decode server, and this one is about to stall."""
+    manager.transfer_queues = [type(queue)() for queue in manager.transfer_queues]
+    for arguments in zip(manager.transfer_queues, manager.executors, strict=True):
+        threading.Thread(target=manager.transfer_worker, args=arguments, daemon=True).start()

@@ -1,0 +1,308 @@
+"""One prefill server, one decode server and sglang-router. test_disaggregation.py runs this file."""
+
+import itertools
+import json
+import os
+import random
+import signal
+import socket
+import time
+
+import pytest
+import torch
+import transformers
+
+from kvguard.policy.files import create
+from kvguard.testing import Fault, tiny_model
+from kvguard.testing.pair import TransferFaults, serve_pair
+from kvguard.testing.server import bearer, greedy
+
+PAGE, CHUNK, POOL = 16, 64, 2048
+SGLANG_RELEASE_SECONDS = 30
+_draw = random.Random(0)
+_rooms = itertools.count(1)
+
+
+@pytest.fixture(scope="module")
+def policy(tmp_path_factory):
+    return create(tmp_path_factory.mktemp("policy"), ["acme", "globex"])
+
+
+@pytest.fixture(scope="module")
+def pair(policy):
+    flags = ["--page-size", PAGE, "--chunked-prefill-size", CHUNK, "--max-total-tokens", POOL]
+    decode_flags = ["--num-reserved-decode-tokens", "32"]
+    with serve_pair(tiny_model(), *map(str, flags), policy=policy.path, decode_flags=decode_flags) as pair:
+        yield pair
+
+
+@pytest.fixture(scope="module")
+def stock():
+    """The tokens that the model gives with no server around it."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model(), dtype=torch.float32)
+    model.generation_config.eos_token_id = None
+    return lambda ids, count: model.generate(torch.tensor([ids]), max_new_tokens=count)[
+        0, len(ids) :
+    ].tolist()
+
+
+@pytest.fixture
+def rig(pair, policy):
+    """Each test ends with every page accounted for and zeroed, and with no alarm that it did not claim."""
+    rig = Rig(pair, policy)
+    yield rig
+    assert rig.alarms() == {}
+    for server in rig.servers:
+        pool = TransferFaults(server).pool()
+        assert (pool["lost"], pool["twice"], pool["residue"]) == (0, 0, 0)
+    assert rig.status(pair.decode)["free_tokens"] == POOL
+
+
+class Rig:
+    def __init__(self, pair, policy):
+        self.pair, self.servers = pair, [pair.prefill, pair.decode]
+        self.acme, self.globex, self.admin = *policy.tenant_keys.values(), policy.admin_key
+        self.prefill, self.decode = map(TransferFaults, self.servers)
+        self._counted = self._violations()
+
+    def status(self, server):
+        return server.get("/kvguard/status", self.admin).raise_for_status().json()["replicas"][0]
+
+    def held(self):
+        return self.status(self.pair.decode)["held_tokens"]
+
+    def _violations(self):
+        named = {"prefill": self.pair.prefill, "decode": self.pair.decode}
+        return {
+            (name, kind): count
+            for name, server in named.items()
+            if server in self.servers
+            for kind, count in self.status(server)["violations"].items()
+        }
+
+    def alarms(self):
+        """Those since the last call."""
+        before, self._counted = self._counted, self._violations()
+        return {key: count - before[key] for key, count in self._counted.items() if count != before[key]}
+
+    def tokens(self, key, ids, count):
+        return self.pair.router.generate(key, ids, count)["output_ids"]
+
+    def both(self, key, body, room=None):
+        room = room or next(_rooms)
+        return [self.pair.send(server, key, body, room) for server in (self.pair.prefill, self.pair.decode)]
+
+    def start(self, key, ids, count):
+        """Return once the request is decoding, with a future for all its tokens."""
+        chunks = []
+
+        def read():
+            body = greedy(ids, count) | {"stream": True}
+            with self.pair.router.http.stream("POST", "/generate", json=body, headers=bearer(key)) as reply:
+                chunks.extend(line for line in reply.iter_lines() if line.startswith("data: {"))
+            return json.loads(chunks[-1][6:])["output_ids"]
+
+        tokens = self.pair.threads.submit(read)
+        wait_until(lambda: len(chunks) > 1 or tokens.done())
+        return tokens
+
+    def abort_a_stalled_transfer(self):
+        self.decode.arm_transfer("lowest_pages_first")
+        self.prefill.arm_transfer("stalled_write")
+        replies = self.both(self.acme, greedy(prompt(48), 4) | {"rid": "stalled"})
+        wait_until(lambda: self.prefill.stage() == "stalled")
+        self.pair.decode.post("/abort_request", self.acme, {"rid": "stalled"}).raise_for_status()
+        assert replies[1].result().is_server_error
+        replies[0].result()
+
+    def decode_through_the_late_write(self, ids):
+        self.decode.arm_transfer("lowest_pages_first")
+        tokens = self.start(self.globex, ids, 300)
+        self.prefill.resume()
+        wait_until(lambda: self.prefill.stage() == "fired")
+        assert not tokens.done()
+        return tokens.result()
+
+
+def prompt(length):
+    return [_draw.randrange(100, 40_000) for _ in range(length)]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def assert_violation(reply):
+    assert reply.status_code == 500, reply.text
+    assert "kv_ownership_violation: incident" in reply.text
+    assert "output_ids" not in reply.text
+
+
+def test_the_owner_hits_and_another_tenant_does_not(rig, stock):
+    ids = prompt(150)
+    replies = [rig.pair.router.generate(key, ids, 8) for key in (rig.acme, rig.globex, rig.acme)]
+    assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [0, 0, 144]
+    assert [reply["output_ids"] for reply in replies] == [stock(ids, 8)] * 3
+    assert not rig.pair.router.post("/generate", None, greedy(ids, 1)).is_success
+
+
+def test_churn_gives_stock_tokens_and_no_false_alarm(rig, stock):
+    stems = [prompt(70), prompt(130)]
+    jobs = [
+        (
+            _draw.choice([rig.acme, rig.globex]),
+            _draw.choice(stems)[: _draw.randrange(131)] + prompt(length),
+            count,
+        )
+        for length, count in itertools.product([1, 15, 16, 17, 64, 200], [1, 2, 20, 40])
+    ]
+    checked = [rig.status(server)["pages_checked"] for server in rig.servers]
+    outputs = list(rig.pair.threads.map(lambda job: rig.tokens(*job), jobs))
+    assert outputs == [stock(ids, count) for _, ids, count in jobs]
+    assert all(
+        rig.status(s)["pages_checked"] > before for s, before in zip(rig.servers, checked, strict=True)
+    )
+
+
+def test_two_tenants_use_one_room_number_at_once(rig, stock):
+    prompts, room = {rig.acme: prompt(40), rig.globex: prompt(40)}, next(_rooms)
+    replies = {key: rig.both(key, greedy(ids, 6), room) for key, ids in prompts.items()}
+    for key, ids in prompts.items():
+        assert replies[key][1].result().json()["output_ids"] == stock(ids, 6)
+    for again in rig.both(rig.acme, greedy(prompts[rig.acme], 6), room):
+        assert (again.result().status_code, "has been used" in again.result().text) == (400, True)
+
+
+@pytest.mark.parametrize("differs", ["tenant", "prompt"])
+def test_pages_for_another_namespace_or_prompt_are_refused_even_in_the_right_room(rig, differs):
+    ids, room = prompt(40), 2**40 + next(_rooms)
+    for faults in (rig.prefill, rig.decode):
+        faults.arm_transfer("same_room", room)
+    sent = rig.pair.send(rig.pair.prefill, rig.acme, greedy(ids, 4), 1)
+    key, asked = (rig.globex, ids) if differs == "tenant" else (rig.acme, ids[:20])
+    assert_violation(rig.pair.send(rig.pair.decode, key, greedy(asked, 4), 1).result())
+    assert sent.result().is_success
+    assert rig.alarms() == {("decode", "foreign_transfer"): 1}
+
+
+def test_a_tenant_cannot_choose_the_host_that_a_server_connects_to(rig):
+    with socket.create_server(("127.0.0.1", 0)) as lure:
+        lure.setblocking(False)
+        fields = {"bootstrap_port": lure.getsockname()[1]}
+        replies = [rig.pair.send(rig.pair.decode, rig.acme, greedy(prompt(8), 2) | fields, next(_rooms))]
+        # The second is SGLang's mark for a request that skips the transfer.
+        for host in ("127.0.0.2", "2.2.2.2", None):
+            replies += rig.both(rig.acme, greedy(prompt(8), 2) | {"bootstrap_host": host})
+        for reply in replies:
+            assert (reply.result().status_code, "prefill servers" in reply.result().text) == (400, True)
+        with pytest.raises(BlockingIOError):
+            lure.accept()
+    assert all(server.get("/health_generate").is_success for server in rig.servers)
+
+
+def test_more_logprobs_than_a_transfer_holds_do_not_stop_the_prefill_server(rig):
+    for count, status in ((129, 400), (128, 200)):
+        body = greedy(prompt(8), 2) | {"return_logprob": True, "top_logprobs_num": count}
+        assert [reply.result().status_code for reply in rig.both(rig.acme, body)] == [status] * 2
+
+
+@pytest.mark.parametrize(
+    ("side", "kind", "alarm"),
+    [
+        ("prefill", "flipped_bit", "damaged_transfer"),
+        ("prefill", "misplaced_pages", "damaged_transfer"),
+        ("decode", "handed_in_use", "in_use"),
+    ],
+)
+def test_a_bad_transfer_ends_one_request(rig, stock, side, kind, alarm):
+    victim, other, faults = prompt(50), prompt(50), getattr(rig, side)
+    bystander = rig.start(rig.globex, other, 120)
+    faults.arm_transfer(kind)
+    assert_violation(rig.pair.router.post("/generate", rig.acme, greedy(victim, 4)))
+    assert faults.stage() == "fired"
+    assert rig.alarms() == {("decode", alarm): 1}
+    assert bystander.result() == stock(other, 120)
+    assert rig.tokens(rig.acme, victim, 4) == stock(victim, 4)
+
+
+@pytest.mark.parametrize(
+    ("side", "when"),
+    [
+        ("prefill", {"step": "chunk"}),
+        ("prefill", {"step": 0}),
+        ("prefill", {"step": 0, "after_launch": True, "position": -2}),  # after the gate, before the send
+        ("decode", {"step": 2}),
+        ("decode", {"step": 2, "after_launch": True, "retract": True}),  # after the gate, before the backup
+    ],
+)
+def test_a_foreign_page_in_a_row_ends_one_request(rig, stock, side, when):
+    victim, other, faults = prompt(150), prompt(150), getattr(rig, side)
+    faults.arm(Fault("foreign_page", victim, other, **when))
+    bystander = rig.start(rig.globex, other, 120)
+    assert_violation(rig.pair.router.post("/generate", rig.acme, greedy(victim, 8)))
+    assert faults.fired()["retractions"] == when.get("retract", 0)
+    assert rig.alarms() == {(side, "owner"): 1}
+    assert bystander.result() == stock(other, 120)
+    assert rig.tokens(rig.acme, victim, 8) == stock(victim, 8)
+
+
+def test_a_retracted_request_goes_on_with_stock_tokens(rig, stock):
+    ids, other = prompt(40), prompt(40)
+    bystander = rig.start(rig.globex, other, 120)
+    rig.decode.arm(Fault("foreign_page", ids, step=3, count=0, retract=True))
+    assert rig.tokens(rig.acme, ids, 12) == stock(ids, 12)
+    assert rig.decode.fired()["retractions"] == 1
+    assert bystander.result() == stock(other, 120)
+
+
+def test_a_late_write_changes_another_tenants_output_once_pages_are_released_as_stock_does(rig):
+    """The control for the next test."""
+    ids = prompt(60)
+    right = rig.tokens(rig.globex, ids, 300)
+    rig.decode.arm_transfer("early_release")
+    rig.abort_a_stalled_transfer()
+    wait_until(lambda: rig.held() == 0)
+    rig.decode.resume()
+    assert rig.decode_through_the_late_write(ids) != right
+
+
+def test_a_write_delayed_past_an_abort_and_past_the_release_timeout_changes_no_output(rig):
+    ids = prompt(60)
+    right = rig.tokens(rig.globex, ids, 300)
+    rig.abort_a_stalled_transfer()
+    # A frozen server misses its heartbeats, and so passes for dead with SGLang.
+    os.killpg(rig.pair.prefill.process.pid, signal.SIGSTOP)
+    try:
+        time.sleep(SGLANG_RELEASE_SECONDS + 2)
+        assert "Lost connection with prefill instance" in rig.pair.decode.log()
+        assert rig.held() == 48
+    finally:
+        os.killpg(rig.pair.prefill.process.pid, signal.SIGCONT)
+    assert rig.decode_through_the_late_write(ids) == right
+    wait_until(lambda: rig.held() == 0)
+
+
+def test_a_purge_reaches_a_request_that_waits_for_its_transfer(rig):
+    waiting = rig.pair.send(rig.pair.decode, rig.acme, greedy(prompt(48), 4), next(_rooms))
+    wait_until(lambda: rig.status(rig.pair.decode)["free_tokens"] == POOL - 48)
+    receipt = rig.pair.decode.post("/kvguard/purge", rig.admin, {"tenant": "acme"}).raise_for_status().json()
+    assert receipt["replicas"][0]["requests_still_holding_pages"] == 0
+    assert rig.status(rig.pair.decode)["free_tokens"] == POOL
+    assert "purged" in waiting.result().text
+
+
+def test_killing_the_prefill_server_midway_gives_a_clean_error_and_loses_no_page(rig):
+    rig.prefill.arm_transfer("stalled_write")
+    routed = rig.pair.threads.submit(rig.pair.router.post, "/generate", rig.acme, greedy(prompt(48), 4))
+    wait_until(lambda: rig.prefill.stage() == "stalled")
+    direct = rig.pair.send(rig.pair.decode, rig.globex, greedy(prompt(32), 4), next(_rooms))
+    wait_until(lambda: rig.status(rig.pair.decode)["free_tokens"] == POOL - 80)
+    rig.servers.remove(rig.pair.prefill)
+    os.killpg(rig.pair.prefill.process.pid, signal.SIGKILL)
+    for reply in (routed.result(), direct.result()):
+        assert reply.is_server_error
+        assert reply.json()["error"]["message"]
+    wait_until(lambda: rig.status(rig.pair.decode)["free_tokens"] == POOL)

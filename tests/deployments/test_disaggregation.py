@@ -1,0 +1,150 @@
+"""Prefill/decode disaggregation. The tests with real servers are in disaggregation_pair.py."""
+
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvguard.errors import UnguardedError
+from kvguard.pages.checksum import checksums
+from kvguard.sglang import features
+from kvguard.sglang.scheduler.disaggregation import holds
+from kvguard.sglang.scheduler.disaggregation.bootstrap import PrefillServers, Rooms
+
+
+@pytest.mark.long
+def test_a_real_pair_behind_the_router():
+    """Mooncake listens on every interface, so those tests get a network namespace with loopback alone."""
+    isolated = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    isolated += ["sh", "-c", 'PATH="$PATH:/usr/sbin" ip link set lo up && exec "$@"', "sh"]
+    try:
+        if importlib.util.find_spec("sglang_router") is None:
+            raise ImportError("no module named sglang_router")
+        subprocess.run([*isolated, sys.executable, "-c", "import mooncake.engine"], check=True)
+    except (ImportError, OSError, subprocess.CalledProcessError) as error:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
+            f"needs Mooncake, sglang-router, unshare and ip: {error}"
+        )
+    tests = Path(__file__).with_name("disaggregation_pair.py")
+    assert subprocess.run([*isolated, sys.executable, "-m", "pytest", "-v", str(tests)]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("host", "port", "listed"),
+    [
+        ("prefill-0.internal", 8998, True),
+        ("PREFILL-0.internal", 8998, True),
+        ("192.0.2.77", 9000, True),
+        ("2001:db8::1", 8998, True),
+        ("[2001:db8::1]", 8998, True),
+        ("prefill-0.internal", 9000, False),
+        ("192.0.2.77", 8998, False),
+        ("192.0.3.1", 9000, False),
+        ("prefill-0.internal.example", 8998, False),
+        ("prefill-0.internal@other.example", 8998, False),
+        ("192.0.2.77/x", 9000, False),
+        ("192.0.2.077", 9000, False),
+        ("2001:db8::1%]@other.example", 8998, False),
+        (["192.0.2.77"], 9000, False),
+        ("192.0.2.77", 9000.0, False),
+        (None, None, False),
+    ],
+)
+def test_only_a_listed_prefill_server_can_be_named(host, port, listed):
+    servers = PrefillServers(" prefill-0.internal:8998, 192.0.2.0/24:9000,[2001:db8::/64]:8998,\n")
+    assert servers.has(host, port) is listed
+
+
+@pytest.mark.parametrize("listed", ["", " , ", "prefill-0", "a:0", "a:http", "http://a:1", "192.0.2.1/24:1"])
+def test_a_bad_list_of_prefill_servers_stops_the_start(listed):
+    with pytest.raises(UnguardedError, match="KVGUARD_PREFILL_SERVERS"):
+        PrefillServers(listed)
+
+
+def test_a_room_in_use_is_not_forgotten_however_many_follow():
+    rooms = Rooms(in_use=lambda: [1], remembered=4)
+    assert all(rooms.take(room) for room in range(1, 100))
+    assert not rooms.take(1)
+    assert not rooms.take(99)
+    assert rooms.take(2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+def test_the_checksum_follows_bytes_and_order_but_not_addresses(dtype):
+    raw = torch.randint(256, (4, 2, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    pages = torch.tensor([1, 3])
+    right = checksums([raw.view(dtype)], pages)
+    assert checksums([raw.roll(-1, 0).view(dtype)], pages - 1) == right
+    assert checksums([raw.view(dtype)], pages.flip(0)) != right
+    assert checksums([raw.flip(1).view(dtype)], pages) != right
+    for bit in range(2 * 16 * 8):
+        flipped = raw.clone()
+        flipped[3].view(-1)[bit // 8] ^= 1 << bit % 8
+        assert checksums([flipped.view(dtype)], pages) != right
+
+
+def test_a_silent_sender_is_reminded_and_counts_as_gone_only_once_all_its_ranks_are(monkeypatch):
+    for name in ("PROBE_SECONDS", "REMINDER_SECONDS", "DRAIN_SECONDS"):
+        monkeypatch.setattr(holds, name, 0.05)
+    reminders = []
+
+    def gone_within(seconds):
+        deadline = time.monotonic() + seconds
+        while not (gone := held.sender_is_gone(7)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return gone
+
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        receiver = SimpleNamespace(
+            bootstrap_infos=[
+                {"rank_ip": "127.0.0.1", "rank_port": s.getsockname()[1]} for s in (first, second)
+            ],
+            _send_abort_notification=lambda force_arm: reminders.append(force_arm),
+        )
+        held = holds.Holds()
+        held.add(SimpleNamespace(req=SimpleNamespace(bootstrap_room=7), kv_receiver=receiver))
+        for _ in range(50):
+            assert reminders or not gone_within(0.2)
+        assert reminders
+        first.close()
+        assert not gone_within(0.5)
+    assert gone_within(30)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("disaggregation_transfer_backend", "nixl"),
+        ("disaggregation_transfer_backend", "fake"),
+        ("disaggregation_decode_enable_radix_cache", True),
+        ("disaggregation_decode_enable_offload_kvcache", True),
+        ("disaggregation_decode_retraction_backup", "host_pool"),
+        ("disaggregation_decode_host_receive_threshold", 0.0),
+        ("disaggregation_decode_allocation_policy", "prefill_complete"),
+        ("optimistic_prefill_attempts", 1),
+        ("enable_pd_role_switch", True),
+        ("enable_hierarchical_cache", True),
+        ("speculative_algorithm", "EAGLE"),
+        ("SGLANG_DISAGG_STAGING_BUFFER", "1"),
+        ("SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE", "false"),
+    ],
+)
+def test_what_is_unguarded_in_this_mode_is_refused_by_name(name, value, monkeypatch):
+    settings = {"disaggregation_mode": "decode", "disaggregation_transfer_backend": "mooncake"}
+
+    def refused():
+        return " ".join(f.flag for f in features.FEATURES if f.refused and f.is_on(settings.get))
+
+    assert not refused()
+    if name.isupper():
+        monkeypatch.setenv(name, value)
+    else:
+        settings[name] = value
+    assert name.replace("_", "-") in refused().replace("_", "-")
