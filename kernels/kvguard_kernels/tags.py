@@ -32,6 +32,8 @@ class Kind(enum.IntEnum):
     WRITE = 6  # the slot to be written is not the one that the row names
     SEAL = 7  # the adopted pages are not the ones that the tree was given
     STRAY_FREE = 8  # a page was freed that is already free, or by someone who no longer has it
+    WINDOW = 9  # the sliding-window page that a slot maps to is not that slot's
+    STATE = 10  # a Mamba state is not the request's, or not the checkpoint that it matched
 
 
 # Triton reads only constexpr globals.

@@ -46,6 +46,12 @@ class Ledger:
         self._stray_view = self._stray_copy.numpy()
         self._flags_read: torch.cuda.Event | None = None
 
+    def beside(self, num_pages: int, page_size: int) -> "Ledger":
+        """Return a ledger for a model's second pool. A stray in either pool shows in both."""
+        other = Ledger(num_pages, 0, page_size, self.tags.device)
+        other._stray, other._stray_copy, other._stray_view = self._stray, self._stray_copy, self._stray_view
+        return other
+
     def next_serial(self) -> int:
         return next(self._serials)
 

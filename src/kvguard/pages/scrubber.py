@@ -22,6 +22,12 @@ class Scrubber:
         self._layout = layout_of(buffers)
         self._stream = forward_stream
         self._done: torch.cuda.Event | None = None
+        self._others: list[Scrubber] = []
+
+    def beside(self, buffers: Sequence[torch.Tensor]) -> "Scrubber":
+        """Return a scrubber for a model's second pool, which `wait` covers too."""
+        self._others.append(Scrubber(buffers, self._stream))
+        return self._others[-1]
 
     def scrub(self, pages: torch.Tensor) -> None:
         """Queue the zeroing of `pages`, which nobody may change afterwards. Never waits."""
@@ -44,3 +50,5 @@ class Scrubber:
         """Block until every queued scrub is done: before a page's address goes to a writer on no stream."""
         if self._done is not None:
             self._done.synchronize()
+        for other in self._others:
+            other.wait()

@@ -58,6 +58,20 @@ def _releases_unacknowledged(_: Settings) -> bool:
     return waits.lower() not in ("1", "true", "yes", "y")
 
 
+def _is_eagle(setting: Settings) -> bool:
+    return str(setting("speculative_algorithm")).upper() == "EAGLE"
+
+
+def _varies_eagle(setting: Settings) -> bool:
+    return any(map(setting, ("speculative_adaptive", "enable_multi_layer_eagle", "enable_mixed_chunk")))
+
+
+def _combines_movers(setting: Settings) -> bool:
+    hicache = setting("enable_hierarchical_cache") or setting("hicache_storage_backend")
+    disaggregated = setting("disaggregation_mode") not in (None, "null")
+    return sum(map(bool, (hicache, disaggregated, setting("speculative_algorithm")))) > 1
+
+
 _SEALED_BACKENDS = ("file", "dynamic")
 _NO_FRONT = "requests would reach the scheduler without passing kvguard's authentication"
 _MOVES_PAGES = "it places or moves KV in ways that the ledger does not follow"
@@ -148,15 +162,6 @@ FEATURES: tuple[Feature, ...] = (
         refused="it drops the record of transfers that may still write",
     ),
     Feature(
-        "Disaggregation with HiCache or speculation",
-        "--disaggregation-mode with --enable-hierarchical-cache or --speculative-algorithm",
-        lambda setting: (
-            setting("disaggregation_mode") not in (None, "null")
-            and (setting("enable_hierarchical_cache") or setting("speculative_algorithm"))
-        ),
-        refused="a transfer's check covers neither pages on their way from the host nor a draft pool",
-    ),
-    Feature(
         "HiCache",
         *_any_of("--enable-hierarchical-cache"),
         tested="real server, write-through on one rank and write-back on two, with faults",
@@ -184,14 +189,10 @@ FEATURES: tuple[Feature, ...] = (
         refused="its staged pages belong to no tree node, so they have no owner",
     ),
     Feature(
-        "HiCache with disaggregation or drafts",
-        "--enable-hierarchical-cache or --hicache-storage-backend, "
-        "with --disaggregation-mode or --speculative-algorithm",
-        lambda setting: (
-            (setting("enable_hierarchical_cache") or setting("hicache_storage_backend"))
-            and (setting("disaggregation_mode") not in (None, "null") or setting("speculative_algorithm"))
-        ),
-        refused="these move pages between tiers on paths of their own, which are not checked",
+        "HiCache, disaggregation and speculation together",
+        "any two of --enable-hierarchical-cache, --disaggregation-mode and --speculative-algorithm",
+        _combines_movers,
+        refused="together they move pages on further paths, which are not checked",
     ),
     Feature(
         "N-gram speculation",
@@ -200,10 +201,22 @@ FEATURES: tuple[Feature, ...] = (
         refused="all requests feed one corpus, so the acceptance rate shows other tenants' text",
     ),
     Feature(
+        "EAGLE",
+        "--speculative-algorithm EAGLE",
+        _is_eagle,
+        tested="real server in Triton's interpreter, with faults",
+    ),
+    Feature(
+        "EAGLE's variants",
+        "EAGLE with --speculative-adaptive, --enable-multi-layer-eagle or --enable-mixed-chunk",
+        lambda setting: _is_eagle(setting) and _varies_eagle(setting),
+        refused="they reserve or move a draft's slots in ways that the gate was not tested with",
+    ),
+    Feature(
         "Other speculative decoding",
         "--speculative-algorithm",
-        lambda setting: str(setting("speculative_algorithm")).upper() not in ("NONE", "NGRAM"),
-        refused="the slots reserved for drafts, and the draft pool, are not tagged",
+        lambda setting: str(setting("speculative_algorithm")).upper() not in ("NONE", "NGRAM", "EAGLE"),
+        refused="the slots reserved for their drafts are not tagged",
     ),
     Feature(
         "SGLang's own keys",

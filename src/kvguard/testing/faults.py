@@ -31,6 +31,15 @@ FaultKind = Literal[
     "loaded_into_use",  # the allocator hands out a page of `other`'s for it
     "foreign_host_page",  # its node names a host page of `other`'s
     "host_page_freed",  # one of its host pages is freed
+    # In a hybrid model's second pool:
+    "foreign_window",  # the position maps to the sliding-window page that `other` wrote last
+    "window_index",  # it maps to `value`
+    "window_freed",  # its window page is freed, and is the next to be handed out
+    "foreign_state",  # the row names `other`'s Mamba state
+    "state_index",  # it names state `value`
+    "state_freed",  # its state is freed, and is the next to be handed out
+    "foreign_checkpoint",  # the prefill starts from `other`'s state, in place of its own cached one
+    "foreign_save",  # the next checkpoint is to be saved over `other`'s state
 ]
 
 
@@ -43,7 +52,10 @@ class Fault:
     other: Sequence[int] = ()
     """A request that runs, or is cached, and whose prefill came after this fault was armed."""
     step: int | Literal["chunk"] = 0
-    """0 is the prefill (its last chunk), 1 the first decode step, and "chunk" a middle prefill chunk."""
+    """0 is the prefill (its last chunk), 1 the first decode step, and "chunk" a middle prefill chunk.
+
+    With speculation, n is the first decode step that has n tokens of output behind it, or more.
+    """
     position: int = 0
     """The first token affected. A negative one counts from the end of the sequence."""
     count: int = 1

@@ -9,7 +9,7 @@ import zmq
 from sglang.srt.runtime_context import get_parallel
 
 from kvguard.sglang.hooks import Hook, attach
-from kvguard.testing import host_faults
+from kvguard.testing import host_faults, hybrid_faults
 from kvguard.testing.census import census
 from kvguard.testing.faults import Fault
 from kvguard.testing.transfer_injector import TransferInjector
@@ -39,6 +39,7 @@ class _Injector:
         self._fault: Fault | None = None
         self._struck: tuple[Any, int] | None = None
         self._other_slots: torch.Tensor | None = None
+        self._other_row = 0
         self._drops_ticket = False
         self._awaited = 0
         self._held: list[Any] = []
@@ -70,7 +71,9 @@ class _Injector:
             self._owes_census = False
             cache = self._scheduler.tree_cache
             host = host_faults.host_census(cache) if self._scheduler.enable_hierarchical_cache else {}
-            self._socket.send_json(census(cache) | host)
+            drafts = self._scheduler.draft_worker
+            pools = [runner.token_to_kv_pool for runner in drafts._draft_model_runners()] if drafts else []
+            self._socket.send_json(census(cache, draft_pools=pools) | host)
         original()
 
     def _answer(self, message: Any) -> None:
@@ -125,16 +128,20 @@ class _Injector:
                 continue
             if fault.other and prompt[: len(fault.other)] == fault.other:
                 self._other_slots = self._table[req.kv.req_pool_idx, :length].clone()
+                self._other_row = req.kv.req_pool_idx
             elif found is None and prompt[: len(fault.victim)] == fault.victim:
                 in_middle = length < len(prompt) and batch.prefix_lens[index] > req.cached_tokens
-                if in_middle if fault.step == "chunk" else length - len(prompt) == fault.step:
+                if batch.forward_mode.is_decode() and not batch.spec_algorithm.is_none():
+                    if fault.step != "chunk" and len(req.output_ids) >= fault.step:
+                        found = index
+                elif in_middle if fault.step == "chunk" else length - len(prompt) == fault.step:
                     found = index
         return None if fault.other and self._other_slots is None else found
 
     def _strike(self, fault: Fault, batch: Any, index: int) -> None:
         req, length, size = batch.reqs[index], int(batch.seq_lens[index]), self._page_size
         row = self._table[req.kv.req_pool_idx]
-        at = fault.position % length
+        at = fault.position % length if fault.position < 0 else fault.position
         page = int(row[at]) // size
         other = self._other_slots if self._other_slots is not None else row
         counts = [1] * len(batch.reqs) if batch.forward_mode.is_decode() else batch.extend_lens
@@ -165,12 +172,17 @@ class _Injector:
             case "kv_indices":
                 self._corrupt_kv_indices(index, at, int(other[at]))
                 page = int(other[at]) // size
+            case "foreign_window" | "window_index" | "window_freed":
+                page = hybrid_faults.strike_window(fault, self._allocator, int(row[at]), other)
+            case _:
+                page = hybrid_faults.strike_state(fault, batch, index, self._other_row)
         self._struck = req, page
 
     def _free_to_front(self, page: int) -> None:
-        self._allocator.free_page_ids(torch.tensor([page], device=self._table.device))
-        if int(self._allocator.free_pages[0]) != page or self._page_size == 1:
-            self._allocator.free_pages = self._allocator.free_pages.roll(1)
+        allocator = getattr(self._allocator, "full_attn_allocator", self._allocator)
+        allocator.free_page_ids(torch.tensor([page], device=self._table.device))
+        if int(allocator.free_pages[0]) != page or self._page_size == 1:
+            allocator.free_pages = allocator.free_pages.roll(1)
 
     def _corrupt_kv_indices(self, index: int, position: int, slot: int) -> None:
         backend = self._scheduler.tp_worker.model_runner.attn_backend

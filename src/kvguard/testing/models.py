@@ -1,5 +1,6 @@
 """Models for tests: tiny random ones that step in milliseconds, and one small real one."""
 
+import copy
 import json
 import os
 import shutil
@@ -44,6 +45,55 @@ _FAMILIES: dict[str, dict[str, Any]] = {
         },
     },
 }
+_FAMILIES |= {
+    "dsa": _FAMILIES["mla"]
+    | {"model_type": "glm_moe_dsa", "index_topk": 64, "index_head_dim": 128, "index_n_heads": 32},
+    "sliding_window": _FAMILIES["gqa"]
+    | {
+        "model_type": "mellum",
+        "layer_types": ["sliding_attention", "full_attention"],
+        "mlp_layer_types": ["dense", "dense"],
+        "sliding_window": 32,
+        "tie_word_embeddings": False,
+    },
+    "mamba": _FAMILIES["gqa"]
+    | {
+        "model_type": "falcon_h1",
+        "mamba_d_ssm": 64,
+        "mamba_n_heads": 2,
+        "mamba_d_head": 32,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 64,
+        "tie_word_embeddings": False,
+    },
+    "short_conv": _FAMILIES["gqa"]
+    | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "hidden_size": 256},
+    "int4": _FAMILIES["gqa"]
+    | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}},
+    "eagle_draft": _FAMILIES["gqa"] | {"architectures": ["LlamaForCausalLMEagle"], "tie_word_embeddings": False},
+    "vision": {
+        "model_type": "qwen2_vl",
+        "vocab_size": 49216,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [8, 12, 12]},
+        "vision_config": {
+            "depth": 1,
+            "in_chans": 3,
+            "embed_dim": 64,
+            "hidden_size": 128,
+            "num_heads": 1,
+            "initializer_range": 0.2,
+        },
+        "vision_start_token_id": 49152,
+        "vision_end_token_id": 49153,
+        "image_token_id": 49154,
+        "video_token_id": 49155,
+    },
+}
+
+_CONVERTED = ("quantization_config", "architectures")
+"""Settings that transformers does not build: the saved model is converted."""
 
 
 def real_model() -> Path:
@@ -64,7 +114,9 @@ def real_model() -> Path:
 def tiny_model(family: str = "gqa", **config: Any) -> Path:
     """Return the folder of a seeded two-layer model with SmolLM2's tokenizer, building it once.
 
-    `family` is "gqa" (Llama) or "mla" (DeepSeek V3). `config` overrides its Hugging Face configuration.
+    `family` is "gqa" (Llama), "mla" (DeepSeek V3), "dsa" (GLM 5), "sliding_window" (Mellum), "mamba" (Falcon-H1),
+    "short_conv" (LFM2), "vision" (Qwen2-VL), "int4" ("gqa" in AWQ's format) or "eagle_draft" (an EAGLE draft for "gqa").
+    `config` overrides its Hugging Face configuration.
     """
     if family not in _FAMILIES:
         raise ValueError(f"unknown model family {family!r}; choose from {', '.join(_FAMILIES)}")
@@ -87,9 +139,20 @@ def _build(folder: Path, config: dict[str, Any]) -> None:
     import torch
     import transformers
 
+    from kvguard.testing import checkpoints
+
+    sees = "vision_config" in config
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    plain = {name: value for name, value in config.items() if name not in _CONVERTED}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+        model = auto.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(plain)))
     model.save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         shutil.copyfile(real_model() / name, folder / name)
+    if sees:
+        checkpoints.add_image_processor(folder)
+    if "quantization_config" in config:
+        checkpoints.convert(folder, checkpoints.as_awq, quantization_config=config["quantization_config"])
+    if "architectures" in config:
+        checkpoints.convert(folder, checkpoints.as_eagle_draft, architectures=config["architectures"])

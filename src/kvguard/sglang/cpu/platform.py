@@ -22,6 +22,21 @@ class CpuPlatform(CpuSRTPlatform):
         server_args.hicache_mem_layout = "layer_first"
 
     def init_backend(self) -> None:
-        from kvguard.sglang.cpu import host_pools
+        from kvguard.sglang.cpu import host_pools, kernels
 
         host_pools.install()
+        kernels.install()
+
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
+
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return bool(self.capabilities.supports_triton) and algorithm in ("EAGLE", "EAGLE3")
+
+    def supports_speculative_draft_attention_backend(self, algorithm: str, backend: str) -> bool:
+        return backend == "triton"
+
+    def get_speculative_cache_locs_fn(self) -> Any:
+        from kvguard.sglang.cpu import kernels
+
+        return kernels.cache_locs

@@ -23,10 +23,12 @@ class AllocatorGuard:
         allocator: Any,
         ledger: Ledger | None,
         scrubber: Scrubber | None,
-        make_room: Callable[[int], None],
+        make_room: Callable[[int], object],
     ) -> None:
         self.freeing = ANY_SERIAL
         """Whose pages are being freed, where that is known. Pages with another serial are left alone."""
+        self.last_slots: torch.Tensor | None = None
+        """What the latest allocation returned."""
         self.scrubber = scrubber
         self.page_size: int = allocator.page_size
         self._allocator = allocator
@@ -72,7 +74,7 @@ class AllocatorGuard:
                 pages = self._allocator.get_all_free_pages().unique()
                 pages = pages[(pages > 0) & (pages < len(self._ledger.tags))]
                 self.set_free_pages(pages[self._ledger.serials()[pages] == 0])
-            slots = alloc(*args, **kwargs)
+            slots = self.last_slots = alloc(*args, **kwargs)
             if slots is not None:
                 return slots
             # The allocator does not say how much it lacks.

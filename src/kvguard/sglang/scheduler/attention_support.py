@@ -71,8 +71,8 @@ def _server_features(runner: Any) -> Iterator[str]:
         yield "the CPU without TRITON_INTERPRET=1"
     if interpreted and runner.dtype == torch.bfloat16:
         yield "bfloat16 in Triton's interpreter, which gets it wrong"
-    if pools.page_buffers(runner.token_to_kv_pool_allocator) is None:
-        yield f"a KV pool without tags ({type(runner.token_to_kv_pool).__name__})"
+    if not pools.is_plain(runner.token_to_kv_pool_allocator):
+        yield f"a KV pool other than plain MHA or MLA ({type(runner.token_to_kv_pool).__name__})"
     if runner.model_config.is_encoder_decoder:
         yield "cross attention"
     if get_exec().deterministic.enable_deterministic_inference:

@@ -14,13 +14,13 @@ from sglang.srt.mem_cache.registry import create_unified_radix_cache
 from sglang.srt.mem_cache.unified_cache import tree_core_registry
 
 from kvguard.cache.public import PublicPrefixes
-from kvguard.errors import PolicyError, UnguardedError
+from kvguard.errors import PolicyError
 from kvguard.events import EventLog
 from kvguard.pages import Ledger, Scrubber
 from kvguard.policy import Policy
 from kvguard.sglang import features
 from kvguard.sglang.hicache.radix_cache import TieredRadixCache
-from kvguard.sglang.scheduler import pools, warmup
+from kvguard.sglang.scheduler import families, hybrid, pools, warmup
 from kvguard.sglang.scheduler.allocator import AllocatorGuard
 from kvguard.sglang.scheduler.incidents import Incidents
 from kvguard.sglang.scheduler.page_guard import PageGuard
@@ -49,7 +49,7 @@ def create(ctx: Any) -> GuardedRadixCache:
     setting = features.settings_of(ctx.server_args)
     allocator, runner = ctx.params.token_to_kv_pool_allocator, ctx.tp_worker.model_runner
     buffers = pools.page_buffers(allocator)
-    given_up = _check_model(ctx, policy, tagged=buffers is not None)
+    given_up = families.check_model(ctx, policy)
     overlaps = runner.device == "cuda" and not setting("disable_overlap_schedule")
     forward_stream = runner.forward_stream if overlaps else None
     tokens = [
@@ -97,34 +97,16 @@ def assemble(
     if tree_core_registry.get_tree_core_factory(features.BACKEND) is None:
         tree_core_registry.register_tree_core_backend(features.BACKEND, GuardedTreeCore)
     params.tree_core_backend = features.BACKEND
+    params.disable = params.disable or families.only_windows(params)
+    if ledger is not None:
+        params.component_registry_override = hybrid.COMPONENTS
     cache: GuardedRadixCache = build(params, functools.partial(cache_class, public=public))
-    cache.allocator = AllocatorGuard(params.token_to_kv_pool_allocator, ledger, scrubber, cache.make_room)
+    allocator = pools.full_allocator(params.token_to_kv_pool_allocator)
+    cache.allocator = AllocatorGuard(allocator, ledger, scrubber, cache.make_room)
+    second_pool = hybrid.guard(cache, ledger, scrubber)
     if ledger is not None:
         ranks = Ranks(params.tp_cache_group)
         boot = ranks.highest([secrets.randbits(63)])[0]
         incidents = Incidents(policy.keyring, EventLog(policy.event_log), ranks.rank, boot)
-        cache.pages = PageGuard(ledger, cache, incidents, ranks)
+        cache.pages = PageGuard(ledger, cache, incidents, ranks, second_pool)
     return cache
-
-
-def _check_model(ctx: Any, policy: Policy, tagged: bool) -> list[str]:
-    """Refuse what only the loaded model shows, and say what the policy gives up."""
-    allocator = ctx.params.token_to_kv_pool_allocator
-    pool = f"{type(allocator.get_kvcache()).__name__} with {type(allocator).__name__}"
-    if policy.guard.check_pages and (not tagged or ctx.model_config.is_encoder_decoder):
-        raise UnguardedError(
-            f"kvguard cannot tag the pages of this model's KV pool ({pool}). "
-            "With `check_pages = false` under [guard] it still keeps namespaces apart"
-        )
-    if ctx.is_hybrid_swa and ctx.full_tokens_per_layer == 0:
-        raise UnguardedError("kvguard cannot guard a model whose layers all have a sliding window")
-    if policy.public_prefixes and (ctx.disable_radix_cache or ctx.is_hybrid_swa or ctx.is_hybrid_ssm):
-        raise UnguardedError("public_prefixes need the radix cache, and a model with one KV pool")
-    given_up = []
-    if not policy.guard.check_pages:
-        given_up.append("check_pages is off: a bookkeeping fault can hand one tenant another's KV unnoticed")
-    if not policy.guard.scrub:
-        given_up.append("scrub is off: a freed page keeps its bytes until it is overwritten")
-    elif not tagged:
-        given_up.append(f"{pool} cannot be scrubbed: a freed page keeps its bytes until it is overwritten")
-    return given_up

@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYP
 from kvguard.errors import PolicyError
 from kvguard.policy import CacheSettings
 from kvguard.sglang.hicache.radix_cache import TieredRadixCache
-from kvguard.sglang.scheduler import queue
+from kvguard.sglang.scheduler import pools, queue
 from kvguard.sglang.scheduler.radix_cache import GuardedRadixCache
 
 
@@ -27,8 +27,8 @@ def _status(scheduler: Any, cache: GuardedRadixCache) -> dict[str, Any]:
         "check_pages": cache.pages is not None,
         "scrub": cache.allocator.scrubber is not None,
         "pool_tokens": cache.shares.pool_tokens,
-        "free_tokens": cache.token_to_kv_pool_allocator.available_size(),
         "held_tokens": sum(req.kv.kv_allocated_len for req in _held(cache)),
+        "free_tokens": pools.full_allocator(cache.token_to_kv_pool_allocator).available_size(),
         "public_tokens": public if cache.pins.ready else 0,
         "cached_tokens": cached,
         "pages_checked": cache.pages.pages_checked if cache.pages else 0,

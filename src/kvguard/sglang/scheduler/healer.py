@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 
+from kvguard.pages import Ledger
+from kvguard.sglang.scheduler import pools
 from kvguard.sglang.scheduler.ranks import Ranks
 from kvguard_kernels.tags import POSITION_BITS, decode_fault
 
@@ -26,6 +28,8 @@ class Healer:
         self._guard = guard
         self._ledger = guard.ledger
         self._cache = cache
+        self._allocator = pools.full_allocator(cache.token_to_kv_pool_allocator)
+        self._second_pool = guard.second_pool
         self._ranks = ranks
         self._tainted: dict[int, int] = {}
         self._incidents_before = 0
@@ -44,7 +48,7 @@ class Healer:
         """With nothing running, every page is free or cached. SGLang stops the server if not."""
         cache = self._cache
         known = (
-            cache.token_to_kv_pool_allocator.available_size()
+            self._allocator.available_size()
             + cache.evictable_size()
             + cache.protected_size()
         )
@@ -52,17 +56,23 @@ class Healer:
         sound = (
             known == cache.shares.pool_tokens and tagged == cache.evictable_size() + cache.protected_size()
         )
+        sound = sound and (self._second_pool is None or self._second_pool.adds_up())
         if self._ranks.highest([not sound or self._ledger.saw_stray])[0]:
             self.suspect()
 
     def release_by_serial(self, serial: int, adopted_len: int) -> None:
         """Free a failed request's own pages. Its row may name anyone's."""
-        stamps = self._ledger.tags[:, 1]
-        first = serial << POSITION_BITS | adopted_len // self._ledger.page_size
+        self._allocator.free_page_ids(self.own_pages(self._ledger, serial, adopted_len))
+        if self._second_pool is not None:
+            self._second_pool.release_by_serial(serial, adopted_len)
+
+    def own_pages(self, ledger: Ledger, serial: int, adopted_len: int) -> torch.Tensor:
+        stamps = ledger.tags[:, 1]
+        first = serial << POSITION_BITS | adopted_len // ledger.page_size
         pages = ((stamps >= first) & (stamps < (serial + 1) << POSITION_BITS)).nonzero()[:, 0]
         # Ranks must have equally many pages free. What is left over here is freed by `heal`.
         fewest = -self._ranks.highest([-len(pages)])[0]
-        self._cache.token_to_kv_pool_allocator.free_page_ids(pages[:fewest])
+        return pages[:fewest]
 
     def quarantine(self) -> None:
         core = self._cache.tree_core
@@ -76,6 +86,8 @@ class Healer:
                 for o, (n, at) in zip(origins, placed, strict=True)
             ]
             sound = self._ledger.holds(_slots([node for node, _ in placed]), runs)
+            if self._second_pool is not None:
+                sound = list(map(min, sound, self._second_pool.holds([node for node, _ in placed], runs)))
             stale = self._ranks.highest([not held for held in sound])
             for (node, _), (_, serial, start, length), is_stale in zip(placed, runs, stale, strict=True):
                 if is_stale or start + length > self._tainted.get(serial, start + length):
@@ -111,6 +123,8 @@ class Healer:
         allocator.set_free_pages((self._ledger.serials() == 0).nonzero()[1:, 0])
         if allocator.scrubber is not None:
             allocator.scrubber.scrub(serials.new_zeros(1))  # the failed requests wrote to page 0
+        if self._second_pool is not None:
+            self._second_pool.heal(held, cached)
         self._report(self._ranks.highest([self._ledger.take_stray()])[0])
         self.suspects = self._found_stale = False
 

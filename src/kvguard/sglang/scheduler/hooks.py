@@ -12,7 +12,7 @@ from kvguard.cache.expiry import TICK_SECONDS
 from kvguard.errors import TicketError
 from kvguard.sglang import control
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.scheduler import commands, incidents, queue, warmup
+from kvguard.sglang.scheduler import commands, incidents, queue, speculation, warmup
 from kvguard.sglang.scheduler.admission import admit, open_ticket
 
 
@@ -72,6 +72,7 @@ def _process_batch_result(original: Hook, scheduler: Any, batch: Any, result: An
     ending = [(req, len(req.output_ids)) for req in batch.reqs if req in pages.failing]
     for req, _ in ending:
         incidents.withhold_output(req, batch.forward_mode.is_decode())
+    speculation.hide_acceptance(batch, result, pages.failing)
     original(scheduler, batch, result)
     for req, right_tokens in ending:
         del req.output_ids[right_tokens:]  # a session's next turn would begin with the rest
@@ -122,4 +123,5 @@ HOOKS: dict[str, Hook] = {
     f"{_SCHEDULER}.on_idle": _on_idle,
     f"{_SCHEDULER}._poll_timeout_aborts": _poll_timeout_aborts,
     f"{_SCHEDULER}.handle_dumper_control": _handle_dumper_control,
+    **speculation.HOOKS,
 }

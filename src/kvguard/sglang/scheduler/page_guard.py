@@ -13,8 +13,10 @@ import torch
 from kvguard.errors import UnguardedError
 from kvguard.pages import Claim, Ledger, Verdict
 from kvguard.sglang.scheduler.healer import Healer
+from kvguard.sglang.scheduler.hybrid.second_pool import SecondPool
 from kvguard.sglang.scheduler.incidents import Incidents
 from kvguard.sglang.scheduler.ranks import Ranks
+from kvguard.sglang.scheduler.speculation import take_reservation
 from kvguard_kernels.tags import FREE, decode_fault
 
 if TYPE_CHECKING:
@@ -32,9 +34,15 @@ class _Step:
 
 class PageGuard:
     def __init__(
-        self, ledger: Ledger, cache: "GuardedRadixCache", incidents: Incidents, ranks: Ranks
+        self,
+        ledger: Ledger,
+        cache: "GuardedRadixCache",
+        incidents: Incidents,
+        ranks: Ranks,
+        second_pool: SecondPool | None,
     ) -> None:
         self.ledger = ledger
+        self.second_pool = second_pool
         self.incidents = incidents
         self.holders: dict[int, Any] = {}
         """The request in each row."""
@@ -53,6 +61,9 @@ class PageGuard:
     def check_batch(self, batch: Any, step: int) -> None:
         """Launch the gate for the batch that is about to run as forward number `step`."""
         mode = batch.forward_mode
+        if mode.is_decode() and not batch.spec_algorithm.is_none():
+            self.check(batch.reqs, batch.req_pool_indices, *take_reservation(batch), step)
+            return
         if mode.is_decode():
             writes = None
         elif mode.is_extend_without_speculative():
@@ -60,6 +71,8 @@ class PageGuard:
         else:
             raise UnguardedError(f"kvguard cannot check a {mode.name} batch")
         self.check(batch.reqs, batch.req_pool_indices, batch.seq_lens, batch.out_cache_loc, writes, step)
+        if self.second_pool is not None:
+            self._gated.append(_Step(step, batch.reqs[:], self.second_pool.check(batch, writes)))
 
     def check(
         self,
@@ -149,7 +162,7 @@ class PageGuard:
                 incident = self._fail(req, kind.name.lower())
                 if found[index] == faults[index]:  # only such a rank's ledger knows the page
                     tenant, owner = req.kvguard.namespace.tenant, self._owner_of(page)
-                    known = None if kind is kind.SEAL else position
+                    known = None if kind in (kind.SEAL, kind.STATE) else position
                     self.incidents.log(incident, kind.name.lower(), tenant, owner, page, known)
         return bad
 

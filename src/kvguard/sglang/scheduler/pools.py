@@ -1,36 +1,103 @@
-"""Which of SGLang's KV pools kvguard can tag and scrub, and where their pages are."""
+"""Which of SGLang's KV pools kvguard can tag and scrub, and where their pages are.
+
+Types are matched exactly: a subclass may keep state that these buffers leave out.
+"""
 
 from typing import Any
 
 import torch
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator, SWATokenToKVPoolAllocator
+from sglang.srt.mem_cache.memory_pool import (
+    DSATokenToKVPool,
+    HybridLinearKVPool,
+    MambaPool,
+    MHATokenToKVPool,
+    MLATokenToKVPool,
+)
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from kvguard.pages import Ledger
 
+Buffers = list[torch.Tensor]
+"""Each is shaped [pages, ...]."""
 
-def page_buffers(allocator: Any) -> list[torch.Tensor] | None:
-    """Return every buffer that holds a page's bytes, shaped [pages, ...], or None for an unknown pool.
 
-    Types are matched exactly: a subclass may keep state that these buffers leave out.
-    """
+def page_buffers(allocator: Any) -> Buffers | None:
+    """Return every buffer that a row's slots index, or None if any pool of the model is unknown."""
+    pool = allocator.get_kvcache()
+    if has_windows(allocator):
+        if window_buffers(allocator) is None:
+            return None
+        pool = pool.full_kv_pool
+    elif type(pool) is HybridLinearKVPool:
+        if state_buffers(pool.mamba_pool) is None:
+            return None
+        pool = pool.full_kv_pool
+    elif type(allocator) is PureSWATokenToKVPoolAllocator and type(pool) is SWAKVPool:
+        pool = pool.swa_kv_pool
+    # A draft model has no allocator: its KV lies at the target's slots.
+    return _buffers(full_allocator(allocator), pool, *draft_pools(allocator))
+
+
+def window_buffers(allocator: Any) -> Buffers | None:
+    return _buffers(allocator.swa_attn_allocator, allocator.get_kvcache().swa_kv_pool)
+
+
+def state_buffers(pool: Any) -> Buffers | None:
+    """Return a Mamba pool's buffers. A page is one sequence's state."""
+    if type(pool) is not MambaPool or type(pool.mamba_cache) is not MambaPool.State or pool._slot_siblings:
+        return None
+    state = pool.mamba_cache
+    if any(value is not None for name, value in vars(state).items() if name not in ("conv", "temporal")):
+        return None
+    buffers = [layer for layers in (*state.conv, state.temporal) for layer in layers if layer.numel()]
+    return buffers if buffers and all(buffer.is_contiguous() for buffer in buffers) else None
+
+
+def _buffers(allocator: Any, *pools: Any) -> Buffers | None:
     if type(allocator) not in (TokenToKVPoolAllocator, PagedTokenToKVPoolAllocator):
         return None
-    pool = allocator.get_kvcache()
-    if type(pool) is MHATokenToKVPool and not pool.is_quantized_kv_cache:
-        buffers = [*pool.k_buffer, *pool.v_buffer]
-    elif type(pool) is MLATokenToKVPool:
-        buffers = pool.kv_buffer
-    else:
-        return None
+    buffers = []
+    for pool in pools:
+        if type(pool) is MHATokenToKVPool and not pool.is_quantized_kv_cache:
+            buffers += [*pool.k_buffer, *pool.v_buffer]
+        elif type(pool) is MLATokenToKVPool:
+            buffers += pool.kv_buffer
+        elif type(pool) is DSATokenToKVPool and pool.index_kpool == 1:
+            # A layer that reuses another's top-k has an empty indexer cache.
+            buffers += [*pool.kv_buffer, *filter(len, pool.index_k_with_scale_buffer)]
+        else:
+            return None
     pages, page_size = num_pages(allocator), allocator.page_size
     # Three dimensions are slots, heads and width; the other layouts begin with pages.
-    return [b[: pages * page_size].view(pages, -1) if b.dim() == 3 else b[:pages] for b in buffers]
+    return [b[: pages * page_size].view(pages, -1) if b.dim() == 3 else b[:pages] for b in buffers] or None
+
+
+def has_windows(allocator: Any) -> bool:
+    """Whether sliding-window layers have a pool of their own, which a mapping leads to."""
+    return type(allocator) is SWATokenToKVPoolAllocator and type(allocator.get_kvcache()) is SWAKVPool
+
+
+def is_plain(allocator: Any) -> bool:
+    """Whether the model has one pool, with one buffer or two a layer, and kvguard knows it."""
+    plain = type(allocator.get_kvcache()) in (MHATokenToKVPool, MLATokenToKVPool)
+    return plain and page_buffers(allocator) is not None
+
+
+def draft_pools(allocator: Any) -> list[Any]:
+    return list(getattr(allocator, "kvguard_draft_pools", ()))
+
+
+def full_allocator(allocator: Any) -> Any:
+    """Return the allocator of the slots that rows name."""
+    wraps = type(allocator) in (SWATokenToKVPoolAllocator, PureSWATokenToKVPoolAllocator)
+    return allocator.full_attn_allocator if wraps else allocator
 
 
 def num_pages(allocator: Any) -> int:
     """Count the pool's pages, page 0 included."""
-    return int(allocator.size // allocator.page_size + 1)
+    return int(allocator.size_full // allocator.page_size + 1)
 
 
 def new_ledger(allocator: Any, req_to_token_pool: Any) -> Ledger:

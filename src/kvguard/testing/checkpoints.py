@@ -1,0 +1,63 @@
+"""Turning a saved tiny model into the kinds of checkpoint that transformers does not write."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+Weights = dict[str, torch.Tensor]
+
+_IMAGE_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+_AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
+"""Where AWQ keeps each of eight neighbouring columns in an int32."""
+
+
+def convert(folder: Path, change: Callable[[Weights, Any], Weights], **settings: Any) -> None:
+    config = json.loads((folder / "config.json").read_text()) | settings
+    weights = change(load_file(folder / "model.safetensors"), config)
+    save_file({name: w.contiguous().clone() for name, w in weights.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def as_awq(weights: Weights, config: Any) -> Weights:
+    """Round every projection to four bits, around a zero point of 8."""
+    converted = {}
+    for name, weight in weights.items():
+        if not name.endswith("_proj.weight"):
+            converted[name] = weight
+            continue
+        groups = weight.T.unflatten(0, (-1, config["quantization_config"]["group_size"]))
+        scales = groups.abs().amax(1) / 7
+        stem = name.removesuffix("weight")
+        converted[f"{stem}qweight"] = _pack((groups / scales[:, None]).round().flatten(0, 1) + 8)
+        converted[f"{stem}qzeros"] = _pack(torch.full_like(scales, 8))
+        converted[f"{stem}scales"] = scales.half()
+    return converted
+
+
+def _pack(levels: torch.Tensor) -> torch.Tensor:
+    return (levels.long().unflatten(1, (-1, 8)) << torch.tensor(_AWQ_SHIFTS)).sum(2).int()
+
+
+def as_eagle_draft(weights: Weights, config: Any) -> Weights:
+    """Run the target's own layers on the token alone, so that some drafts are right and some are not."""
+    draft = {name.removeprefix("model."): weight for name, weight in weights.items()}
+    del draft["norm.weight"], draft["layers.0.input_layernorm.weight"]
+    # A draft has no first norm, so this brings an embedding to about unit size.
+    width = config["hidden_size"]
+    draft["fc.weight"] = torch.eye(width, 2 * width) / config["initializer_range"]
+    draft["fc.bias"] = torch.zeros(width)
+    return draft
+
+
+def add_image_processor(folder: Path) -> None:
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(_IMAGE_TOKENS, special_tokens=True)
+    transformers.Qwen2VLProcessor(
+        transformers.Qwen2VLImageProcessor(), tokenizer, transformers.Qwen2VLVideoProcessor()
+    ).save_pretrained(folder)
