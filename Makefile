@@ -29,6 +29,9 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs/support.md: src/kvguard/sglang/features.py src/kvguard/sglang/support.py | .venv/installed
+	$(BIN)/python -m kvguard.sglang.support > $@
+
 # Pins what is installed now.
 constraints:
 	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable --exclude pip > constraints.txt

@@ -1,6 +1,5 @@
 """`--attention-backend kvguard` in SGLang: stock's tokens, a fault after the gate, and its refusals."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -39,11 +38,7 @@ def answers(server, key):
 @pytest.fixture(scope="module", params=PAGE_SIZES)
 def fused(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fused")
-    (folder / "sitecustomize.py").write_text(
-        "from kvguard_kernels.testing.interpreter import repair\nrepair()\n"
-    )
-    paths = [str(folder), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(paths)}
+    env = {"TRITON_INTERPRET": "1"}
     model, flags = tiny_model(request.param), (*FLAGS, "--page-size", str(PAGE_SIZES[request.param]))
     with serve(model, *flags, "--attention-backend", "triton", env=env) as stock:
         stock_answers = answers(stock, None)

@@ -1,5 +1,6 @@
 """One fault at a time on SGLang's real cache, and the sabotages that must turn these tests red."""
 
+import itertools
 import json
 import types
 
@@ -153,7 +154,7 @@ def test_kv_that_fused_attention_flags_late_is_taken_out_of_the_tree(policy):
         reqs=[writer],
         req_pool_indices=row,
         forward_iter=10**6,
-        seq_lens_cpu=[len(PROMPT) + 1],
+        seq_lens_cpu=torch.tensor([len(PROMPT) + 1]),
         forward_mode=types.SimpleNamespace(is_decode=lambda: True),
     )
     rig.pages.read_flags(batch, batch.forward_iter, None)
@@ -194,6 +195,26 @@ def test_no_byte_is_left_after_finish_abort_eviction_or_flush(policy, page_size,
         assert all(buffer.view(torch.uint8).any() for buffer in rig.buffers)
         end(req)
         assert not any(buffer.view(torch.uint8).any() for buffer in rig.buffers), name
+
+
+def test_sparse_attentions_indexer_cache_is_guarded_with_its_pages(policy):
+    acme, globex, tokens = policy.namespace("acme"), policy.namespace("globex"), list(range(1, 131))
+    shares = {acme.share: CacheSettings(), globex.share: CacheSettings()}
+    rig = OracleRig(policy, sparse=True, page_size=64, pool_tokens=1024, shares=shares)
+    indexer = rig.allocator.get_kvcache().index_k_with_scale_buffer
+    owner, victim = start(rig, acme, tokens), start(rig, globex, tokens)
+    for layer, req in itertools.product(indexer, (owner, victim)):
+        layer[rig.row(req)[:130:64].long() // 64] = 0xA5
+    assert (victim.cached_tokens, rig.serve(acme, tokens)) == (0, 128)
+    rig.row(victim)[:64] = rig.row(owner)[:64]  # the indexer finds its pages through the same row
+    step(rig, victim)
+    assert last_incident(rig, policy, victim)["page_owner"] == "acme"
+    assert not rig.row(victim)[:64].any()
+    assert owner.kvguard.incident is None
+    assert_whole(rig)
+    assert all(layer.any() for layer in indexer)
+    rig.cache.purge([acme.share, globex.share])
+    assert not any(layer.any() for layer in indexer)
 
 
 def test_a_forged_ticket_is_refused(policy):

@@ -27,7 +27,9 @@ def site(tmp_path_factory):
     prefixes = {"token_ids": PUBLIC, "system": f'"{SYSTEM}"', "text": f'"{TEXT}"'}
     extra = "".join(f'\n[[public_prefixes]]\nname = "{k}"\n{k} = {v}\n' for k, v in prefixes.items())
     policy = make_policy(tmp_path_factory.mktemp("policy"), tenants, extra)
-    with serve(tiny_model(), "--schedule-policy", "lpm", policy=policy.path, faults=True) as server:
+    with serve(
+        tiny_model(), "--schedule-policy", "lpm", policy=policy.path, faults=True, spawn=True
+    ) as server:
         site = types.SimpleNamespace(server=server, policy=policy, faults=Faults(server))
         site.send = lambda name, tokens, count=1, **fields: server.generate(
             policy.tenant_keys[name], tokens, count, **fields

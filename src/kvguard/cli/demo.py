@@ -30,7 +30,7 @@ def demo() -> None:
             step("[2/4] Starting stock SGLang and SGLang with kvguard (about a minute)"),
             ThreadPoolExecutor() as pool,
         ):
-            starts = [serve(model, policy=path, faults=True) for path in (None, policy.path)]
+            starts = [serve(model, policy=path, faults=True, spawn=True) for path in (None, policy.path)]
             stock, guarded = pool.map(running.enter_context, starts)
         with step("[3/4] Tenant B sends tenant A's prompt"):
             reuses = [experiments.measure_reuse(server, *keys) for server in (stock, guarded)]

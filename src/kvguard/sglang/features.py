@@ -1,6 +1,6 @@
 """The one table of SGLang's features: each is guarded, or it stops the start.
 
-docs/support.md is printed from it: `python -m kvguard.sglang.features`.
+`make docs/support.md` prints that page from it.
 """
 
 import functools
@@ -309,6 +309,17 @@ FEATURES: tuple[Feature, ...] = (
     ),
 )
 
+MODELS: dict[str, str] = {
+    "MHA and GQA": "real server, with faults",
+    "MLA (DeepSeek V3, Kimi)": "real server, with faults",
+    "Sparse attention and its indexer cache (GLM 5)": "real pool and allocator only: the indexer needs a GPU",
+    "Sliding-window hybrids, on SGLang 0.5": "real server in Triton's interpreter, with faults",
+    "Mamba hybrids, on SGLang 0.5": "real server in Triton's interpreter, with faults",
+    "INT4 weights (AWQ)": "real server, with a fault",
+    "Vision (Qwen2-VL)": "real server, with images and a fault",
+}
+"""How each kind of model was tested. Only the loaded model shows its kind: see `scheduler.families`."""
+
 
 def settings_of(server_args: Any) -> Settings:
     from sglang.srt.arg_groups.overrides import resolution_result
@@ -331,18 +342,3 @@ def check(server_args: Any) -> None:
 def in_force(server_args: Any) -> list[str]:
     setting = settings_of(server_args)
     return [feature.name for feature in FEATURES if feature.is_on(setting)]
-
-
-def as_markdown() -> str:
-    guarded = [f"| {f.name} | `{f.flag}` | {f.tested} |" for f in FEATURES if not f.refused]
-    refused = [f"| {f.name} | `{f.flag}` | {f.refused} |" for f in FEATURES if f.refused]
-    return "\n".join(
-        [
-            *("## Guarded", "", "| Feature | Flag | Tested on a CPU with |", "|---|---|---|", *guarded, ""),
-            *("## Refused at start", "", "| Feature | Flag | Why |", "|---|---|---|", *refused),
-        ]
-    )
-
-
-if __name__ == "__main__":
-    print(as_markdown())

@@ -26,7 +26,10 @@ def census(
         pages = _pages(windows, windows.get_kvcache())
         counts.append(_count(windows.get_all_free_pages(), mapped[::size] // size, pages))
     if hasattr(pool, "mamba_pool"):
-        state, slots = pool.mamba_pool.mamba_cache, _slots(tree_cache, ComponentType.MAMBA, ComponentType.MAMBA)
+        state, slots = (
+            pool.mamba_pool.mamba_cache,
+            _slots(tree_cache, ComponentType.MAMBA, ComponentType.MAMBA),
+        )
         pages = [layer.flatten(1) for layers in (*state.conv, state.temporal) for layer in layers]
         counts.append(_count(tree_cache.req_to_token_pool.mamba_allocator.free_slots, slots, pages))
     twice, lost, residue = map(sum, zip(*counts, strict=True))

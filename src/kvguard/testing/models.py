@@ -46,8 +46,6 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 _FAMILIES |= {
-    "dsa": _FAMILIES["mla"]
-    | {"model_type": "glm_moe_dsa", "index_topk": 64, "index_head_dim": 128, "index_n_heads": 32},
     "sliding_window": _FAMILIES["gqa"]
     | {
         "model_type": "mellum",
@@ -66,11 +64,10 @@ _FAMILIES |= {
         "mamba_chunk_size": 64,
         "tie_word_embeddings": False,
     },
-    "short_conv": _FAMILIES["gqa"]
-    | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "hidden_size": 256},
     "int4": _FAMILIES["gqa"]
     | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}},
-    "eagle_draft": _FAMILIES["gqa"] | {"architectures": ["LlamaForCausalLMEagle"], "tie_word_embeddings": False},
+    "eagle_draft": _FAMILIES["gqa"]
+    | {"architectures": ["LlamaForCausalLMEagle"], "tie_word_embeddings": False},
     "vision": {
         "model_type": "qwen2_vl",
         "vocab_size": 49216,
@@ -114,8 +111,8 @@ def real_model() -> Path:
 def tiny_model(family: str = "gqa", **config: Any) -> Path:
     """Return the folder of a seeded two-layer model with SmolLM2's tokenizer, building it once.
 
-    `family` is "gqa" (Llama), "mla" (DeepSeek V3), "dsa" (GLM 5), "sliding_window" (Mellum), "mamba" (Falcon-H1),
-    "short_conv" (LFM2), "vision" (Qwen2-VL), "int4" ("gqa" in AWQ's format) or "eagle_draft" (an EAGLE draft for "gqa").
+    `family` is "gqa" (Llama), "mla" (DeepSeek V3), "sliding_window" (Mellum), "mamba" (Falcon-H1), "vision"
+    (Qwen2-VL), "int4" ("gqa" in AWQ's format) or "eagle_draft" (an EAGLE draft for "gqa").
     `config` overrides its Hugging Face configuration.
     """
     if family not in _FAMILIES:

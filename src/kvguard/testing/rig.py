@@ -24,7 +24,12 @@ from sglang.srt.managers.schedule_policy import SchedulePolicy
 from sglang.srt.mem_cache import common
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool, ReqToTokenPool
+from sglang.srt.mem_cache.memory_pool import (
+    DSATokenToKVPool,
+    MHATokenToKVPool,
+    MLATokenToKVPool,
+    ReqToTokenPool,
+)
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_context
@@ -46,19 +51,26 @@ class Rig:
         public: Sequence[Sequence[int]] = (),
         schedule_policy: str = "fcfs",
         mla: bool = False,
+        sparse: bool = False,
         dtype: torch.dtype = torch.bfloat16,
         rows: int = 16,
         context_len: int = 256,
         salted: bool = False,
         stock_core: str = "python",
     ) -> None:
-        """`shares` replaces the policy's cache settings, which may be too large for a small pool."""
+        """`shares` replaces the policy's cache settings, which may be too large for a small pool.
+
+        `sparse` is MLA with an indexer cache, and needs pages of 64.
+        """
         _publish_arguments()
         sizes = {"layer_num": 2, "device": "cpu", "enable_memory_saver": False}
-        if mla:
-            pool = MLATokenToKVPool(
-                pool_tokens, page_size, dtype, kv_lora_rank=16, qk_rope_head_dim=8, **sizes
+        latent = {"dtype": dtype, "kv_lora_rank": 16, "qk_rope_head_dim": 8}
+        if sparse:
+            pool = DSATokenToKVPool(
+                pool_tokens, page_size, index_head_dim=128, kv_cache_dim=24, **latent, **sizes
             )
+        elif mla:
+            pool = MLATokenToKVPool(pool_tokens, page_size, **latent, **sizes)
         else:
             pool = MHATokenToKVPool(pool_tokens, page_size, dtype, head_num=2, head_dim=8, **sizes)
         if page_size == 1:
@@ -66,7 +78,7 @@ class Rig:
         else:
             self.allocator = PagedTokenToKVPoolAllocator(pool_tokens, page_size, dtype, "cpu", pool, False)
             self.allocator.use_triton_kernels = False
-        self.buffers = list(pool.kv_buffer if mla else [*pool.k_buffer, *pool.v_buffer])
+        self.buffers = list(pool.kv_buffer if mla or sparse else [*pool.k_buffer, *pool.v_buffer])
         self.page_size = page_size
         self.rows = ReqToTokenPool(rows, context_len, "cpu", False)
         self.running: list[Any] = []

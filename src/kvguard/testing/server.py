@@ -84,17 +84,20 @@ def serve(
     env: Mapping[str, str] | None = None,
     faults: bool = False,
     gpu: bool = False,
+    spawn: bool = False,
     timeout: float = 600,
 ) -> Iterator[Server]:
     """Run SGLang, on the CPU unless `gpu`: under kvguard with a `policy`, stock without one.
 
-    With `faults`, the server loads the injector that `kvguard.testing.Faults` talks to.
+    With `faults`, the server loads the injector that `kvguard.testing.Faults` talks to. On the CPU its
+    processes are forked, which starts faster, unless `spawn` asks for SGLang's own way.
     """
     port = free_port()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGUARD_")}
     environment.pop("TRITON_INTERPRET", None)
     environment |= _ENVIRONMENT
-    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model), "--port", str(port)]
+    launcher = "sglang.launch_server" if spawn or gpu else "kvguard.testing.forking"
+    command = [sys.executable, "-m", launcher, "--model-path", str(model), "--port", str(port)]
     if not gpu:
         environment["SGLANG_PLATFORM"] = "kvguard_cpu"
         command += _CPU_FLAGS

@@ -47,11 +47,7 @@ class Healer:
     def audit_idle(self) -> None:
         """With nothing running, every page is free or cached. SGLang stops the server if not."""
         cache = self._cache
-        known = (
-            self._allocator.available_size()
-            + cache.evictable_size()
-            + cache.protected_size()
-        )
+        known = self._allocator.available_size() + cache.evictable_size() + cache.protected_size()
         tagged = int(self._ledger.tags[:, 1].count_nonzero()) * self._ledger.page_size
         sound = (
             known == cache.shares.pool_tokens and tagged == cache.evictable_size() + cache.protected_size()

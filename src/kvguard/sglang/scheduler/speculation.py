@@ -50,7 +50,9 @@ def _alloc_for_spec_decode(original: Hook, cache: Any, *args: Any, **kwargs: Any
     if cache.pages is not None:
         starts, ends = kwargs["cur_kv_lens_cpu"].tolist(), kwargs["nxt_kv_lens_cpu"].tolist()
         # What the allocator gave, and not the row's copy of it, which the gate is there to check.
-        slots = cache.allocator.last_slots if kwargs["num_needed_tokens"] else kwargs["nxt_kv_lens"][:1].long()
+        slots = (
+            cache.allocator.last_slots if kwargs["num_needed_tokens"] else kwargs["nxt_kv_lens"][:1].long()
+        )
         writes = [(start, end - start) for start, end in zip(starts, ends, strict=True)]
         kwargs["batch"].kvguard_reservation = Reservation(kwargs["nxt_kv_lens"].long(), slots, writes)
 

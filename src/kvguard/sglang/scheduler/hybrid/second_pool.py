@@ -64,7 +64,9 @@ class SecondPool(TreeComponent):
 
     def holds(self, nodes: Sequence[Any], runs: Sequence[Run]) -> list[bool]:
         """Say of each node whether all that it has in this pool is still its own."""
-        here = {node: self._run_of(node, run) for node, run in zip(nodes, runs, strict=True) if self._has(node)}
+        here = {
+            node: self._run_of(node, run) for node, run in zip(nodes, runs, strict=True) if self._has(node)
+        }
         if not here:
             return [True] * len(nodes)
         held = self.ledger.holds(torch.cat([self._slots_of(node) for node in here]), list(here.values()))

@@ -27,7 +27,11 @@ class StateSlots:
         self._ledger = ledger
         self._pages = pages
         self._returning_unused = False
-        wrappers: dict[str, Any] = {"free": self._free, "alloc_group_end": self._end_group, "clear": self._clear}
+        wrappers: dict[str, Any] = {
+            "free": self._free,
+            "alloc_group_end": self._end_group,
+            "clear": self._clear,
+        }
         if ledger is not None:
             wrappers["alloc"] = functools.partial(self._alloc, ledger)
             wrappers["_do_alloc"] = functools.partial(self._drop_strays, ledger)

@@ -30,7 +30,10 @@ class GuardedStates(SecondPool, MambaComponent):
         """For each row, the last serial whose slots were tagged."""
 
     def check(self, batch: Any, writes: Sequence[tuple[int, int]] | None) -> Verdict:
-        rows, table = batch.req_pool_indices.long(), self.cache.req_to_token_pool.req_index_to_mamba_index_mapping
+        rows, table = (
+            batch.req_pool_indices.long(),
+            self.cache.req_to_token_pool.req_index_to_mamba_index_mapping,
+        )
         admitted = [] if writes is None else [i for i, req in enumerate(batch.reqs) if self._admit(req)]
         owners, serials = self.cache.pages.ledger.claims[rows, :2].unbind(1)
         running = table[rows]
@@ -105,7 +108,7 @@ class GuardedStates(SecondPool, MambaComponent):
         return freed
 
     def release_by_serial(self, serial: int, adopted_len: int) -> None:
-        """No state is found through the row: SGLang frees a request's slots, and only its own are untagged."""
+        """No state is found through the row: SGLang frees a request's, and only its own are untagged."""
 
     def _bind(self, req: Any, slots: torch.Tensor, role: int) -> None:
         tags, claim = self.ledger.tags, req.kvguard.claim

@@ -75,7 +75,9 @@ class GuardedWindows(SecondPool, SWAComponent):
 
     def _recover_from_incoming(self, *, node: Any, incoming_full: Any, cache_actions: Any, **_: Any) -> None:
         """A node that gets its window back keeps its full pages, and with them its origin."""
-        cache_actions.append(RecoverSWAWithLockedFull(node.id, node.component_data[FULL].value, incoming_full))
+        cache_actions.append(
+            RecoverSWAWithLockedFull(node.id, node.component_data[FULL].value, incoming_full)
+        )
 
     def apply_component_action(self, action: Any) -> None:
         if isinstance(action, RecoverSWAWithLockedFull):
