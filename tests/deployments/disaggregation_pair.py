@@ -239,7 +239,7 @@ def test_a_bad_transfer_ends_one_request(rig, stock, side, kind, alarm):
     ],
 )
 def test_a_foreign_page_in_a_row_ends_one_request(rig, stock, side, when):
-    victim, other, faults = prompt(150), prompt(150), getattr(rig, side)
+    victim, other, faults = prompt(150), prompt(160), getattr(rig, side)
     faults.arm(Fault("foreign_page", victim, other, **when))
     bystander = rig.start(rig.globex, other, 120)
     assert_violation(rig.pair.router.post("/generate", rig.acme, greedy(victim, 8)))

@@ -374,11 +374,11 @@ def test_a_second_or_unknown_host_pool_is_refused(start):
         ({"hicache_storage_backend": "mooncake"}, ["Other HiCache storage"]),
         ({"hicache_host_memory_mode": "buffer_only"}, ["HiCache as a buffer"]),
         ({"hicache_storage_key_scheme": "unified"}, ["Storage shared across topologies"]),
-        ({"disaggregation_mode": "decode"}, ["HiCache with disaggregation or drafts"]),
-        ({"speculative_algorithm": "EAGLE"}, ["HiCache with disaggregation or drafts"]),
+        ({"disaggregation_mode": "decode"}, ["HiCache, disaggregation and speculation together"]),
+        ({"speculative_algorithm": "EAGLE"}, ["HiCache, disaggregation and speculation together"]),
     ],
 )
 def test_what_is_not_guarded_is_refused_by_name(arguments, refused):
     on = (arguments | {"enable_hierarchical_cache": True}).get
-    names = [f.name for f in features.FEATURES if f.refused and f.is_on(on) and "hicache" in f.flag]
+    names = [f.name for f in features.FEATURES if f.refused and f.is_on(on)]
     assert names == refused

@@ -1,6 +1,7 @@
 """Other pools and kinds of model, each in a real server beside a stock one."""
 
 import base64
+import functools
 import io
 import itertools
 import types
@@ -80,7 +81,7 @@ def test_the_owner_hits_a_neighbour_does_not_and_tokens_are_stocks(site):
 def test_eviction_raises_no_false_alarm_and_leaves_no_residue(site):
     prompts = [prompt(1, LENGTH)[: seed % 2 * 66] + prompt(seed, 90) for seed in range(10, 16)]
     keys = itertools.cycle([site.acme, site.acme, site.globex])
-    answers = together(*(lambda p=p, key=next(keys): site.server.generate(key, p, 3) for p in prompts))
+    answers = together(*(functools.partial(site.server.generate, next(keys), p, 3) for p in prompts))
     site.stock.learn(prompts, 3)
     assert all(site.stock.agrees(p, a["output_ids"]) for p, a in zip(prompts, answers, strict=True))
     assert not events(site.policy, "incident")

@@ -5,7 +5,6 @@ import json
 import os
 import random
 import re
-import shutil
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -199,14 +198,6 @@ def _adapter(folder, seed):
     return folder
 
 
-def _install_cpu_lora(folder):
-    shutil.copy(Path(__file__).with_name("cpu_lora.py"), folder)
-    metadata = folder / "cpu_lora-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: cpu-lora\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("[sglang.srt.plugins]\ncpu_lora = cpu_lora:register\n")
-
-
 @pytest.fixture(scope="session")
 def new_site(tmp_path_factory):
     return lambda: Site.create(tmp_path_factory.mktemp("site"))
@@ -215,7 +206,6 @@ def new_site(tmp_path_factory):
 @pytest.fixture(scope="session")
 def site(new_site):
     site = new_site()
-    _install_cpu_lora(site.folder)
     adapters = [
         f"{name}={_adapter(site.folder / name, seed)}" for seed, name in enumerate(["legal", "merger"])
     ]

@@ -199,13 +199,14 @@ def test_a_fault_that_harms_no_request_is_healed_too(site, fault, kind):
         victim, site.server.generate(site.globex, victim, 4, cache_salt=salt)["output_ids"]
     )
     assert site.faults.fired()
-    assert site.faults.pool().items() >= WHOLE.items()
+    assert kind is None or site.faults.pool().items() >= WHOLE.items()
     longer = victim + site.stock.tokens(victim, 4)
     again = site.server.post("/generate", site.globex, greedy(longer, 2) | {"cache_salt": salt})
     if again.status_code != 200:  # a wrong index in the tree shows when it is adopted
         assert kind is None
         again = site.server.post("/generate", site.globex, greedy(longer, 2) | {"cache_salt": salt})
     assert site.stock.agrees(longer, again.json()["output_ids"])
+    assert site.faults.pool().items() >= WHOLE.items()
     (incident,) = events(site.policy, "incident")[before:]
     assert kind in (None, incident["kind"])
 

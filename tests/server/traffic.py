@@ -81,9 +81,12 @@ class Stock:
         return [best[1] for best, _ in self._known[tuple(given)][:count]]
 
     def agrees(self, given, output):
+        if not output:
+            raise ValueError("an empty output agrees with anything")
         for at, (ours, theirs) in enumerate(zip(output, self.tokens(given, len(output)), strict=True)):
             if ours != theirs:
                 best, second = self._known[tuple(given)][at]
                 near = second[1] == ours and best[0] - second[0] < self.NEAR_TIE
-                return near and self.agrees([*given, *output[: at + 1]], output[at + 1 :])
+                rest = output[at + 1 :]
+                return near and (not rest or self.agrees([*given, *output[: at + 1]], rest))
         return True

@@ -20,7 +20,7 @@ def checksums(buffers: Sequence[torch.Tensor], pages: torch.Tensor) -> bytes:
         raw = buffer.view(torch.uint8)
         width = raw[0].numel()
         weights = _weights(width // 4, buffer.device)
-        for block in pages.split(max(1, _BLOCK_BYTES // width)):
+        for block in torch.split(pages, max(1, _BLOCK_BYTES // width)):
             sums.append((raw[block].flatten(1).view(torch.int32) * weights).sum(1))
     return torch.cat(sums).cpu().numpy().tobytes()
 

@@ -25,6 +25,8 @@ def check_version(version: str = VERSION) -> None:
 def check_scheduler(scheduler: Any) -> None:
     if IS_1_0 and scheduler._emits_output_at_grammar_barrier():
         raise UnguardedError("this scheduler sends tokens before kvguard has read their step's verdict")
+    if IS_1_0 and scheduler.uocr_runtime is not None:
+        raise UnguardedError("Unlimited-OCR v2 reuses a document's KV outside the requests' rows and salts")
 
 
 SEND_KV = "_send_kv" if IS_1_0 else "_send_kv_chunk"

@@ -29,7 +29,7 @@ def as_awq(weights: Weights, config: Any) -> Weights:
         if not name.endswith("_proj.weight"):
             converted[name] = weight
             continue
-        groups = weight.T.unflatten(0, (-1, config["quantization_config"]["group_size"]))
+        groups = torch.unflatten(weight.T, 0, (-1, config["quantization_config"]["group_size"]))
         scales = groups.abs().amax(1) / 7
         stem = name.removesuffix("weight")
         converted[f"{stem}qweight"] = _pack((groups / scales[:, None]).round().flatten(0, 1) + 8)
@@ -39,7 +39,7 @@ def as_awq(weights: Weights, config: Any) -> Weights:
 
 
 def _pack(levels: torch.Tensor) -> torch.Tensor:
-    return (levels.long().unflatten(1, (-1, 8)) << torch.tensor(_AWQ_SHIFTS)).sum(2).int()
+    return (torch.unflatten(levels.long(), 1, (-1, 8)) << torch.tensor(_AWQ_SHIFTS)).sum(2).int()
 
 
 def as_eagle_draft(weights: Weights, config: Any) -> Weights:

@@ -10,7 +10,7 @@ from kvguard.testing.faults import Fault
 def strike_window(fault: Fault, allocator: Any, slot: int, other_slots: torch.Tensor) -> int:
     """Spoil the window slot that `slot` maps to, and return the window page concerned."""
     mapping, size = allocator.full_to_swa_index_mapping, allocator.page_size
-    page = int(mapping[slot]) // size
+    page: int = int(mapping[slot]) // size
     match fault.kind:
         case "foreign_window":
             page = int(mapping[other_slots[-1]]) // size

@@ -26,6 +26,9 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",  # several times faster when processes share few cores
     "HF_HUB_OFFLINE": "1",
 }
+# Well below the server's 5 seconds, or a request can meet a connection that is just being closed.
+_LIMITS = httpx.Limits(max_connections=100, keepalive_expiry=1)
+_CRASH = "Scheduler hit an exception"
 _READY = "The server is fired up"
 
 
@@ -108,7 +111,7 @@ def serve(
     with (
         tempfile.TemporaryDirectory(prefix="kvguard-") as folder,
         open(Path(folder, "server.log"), "wb") as log,
-        httpx.Client(base_url=url, timeout=300, trust_env=False) as http,
+        httpx.Client(base_url=url, timeout=300, trust_env=False, limits=_LIMITS) as http,
     ):
         environment |= env or {}
         if faults:
@@ -125,7 +128,11 @@ def serve(
         try:
             server = Server(url, Path(folder), process, http)
             _wait_until_ready(server, timeout)
-            yield server
+            try:
+                yield server
+            finally:
+                if _CRASH in (text := server.log()):  # the log is about to be deleted
+                    print(text[text.index(_CRASH) :][:16000], file=sys.stderr)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -1,5 +1,6 @@
-"""Stand-ins for the CUDA kernels behind EAGLE, Mamba and AWQ: SGLang's own Triton and torch versions."""
+"""Stand-ins for the CUDA kernels behind MLA, EAGLE, Mamba and AWQ: SGLang's own Triton and torch versions."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -8,12 +9,18 @@ from sglang.kernels.ops.quantization.awq_triton import awq_dequantize_decomposit
 from sglang.kernels.ops.speculative import spec_tree
 from sglang.srt.hardware_backend.gpu.quantization import awq_kernels
 from sglang.srt.layers.attention.mamba import mamba
+from sglang.srt.models.deepseek_common import attention_backend_handler as mla
+from triton.runtime import Autotuner
 
 
 def install() -> None:
+    # This backend reads only the pool, which does not have the expanded heads of MLA's other form.
+    mla.AttentionBackendRegistry.register("torch_native", lambda *_: mla.AttnForwardMethod.MLA)
     awq_kernels.awq_dequantize = awq_dequantize_decomposition
     mamba.causal_conv1d_fn = mamba.causal_conv1d_fn_triton = causal_conv1d_triton.causal_conv1d_fn
     mamba.causal_conv1d_update = mamba.causal_conv1d_update_triton = causal_conv1d_triton.causal_conv1d_update
+    vars(torch.cpu).setdefault("device", contextlib.nullcontext)  # Mamba's launchers select their device
+    Autotuner._bench = lambda *_, **__: [0.0]  # timing needs a GPU, so the first configuration wins
     # SGLang takes its Triton tree kernels only on Intel's GPUs, and this module asks nothing else of one.
     spec_tree._is_xpu = True
 

@@ -20,12 +20,15 @@ class CpuPlatform(CpuSRTPlatform):
         # The only way of copying to a host pool that `host_pools` provides.
         server_args.hicache_io_backend = "direct"
         server_args.hicache_mem_layout = "layer_first"
+        if server_args.dtype in ("float16", "float32"):  # SGLang assumes a bfloat16 model
+            os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", server_args.dtype)
 
     def init_backend(self) -> None:
-        from kvguard.sglang.cpu import host_pools, kernels
+        from kvguard.sglang.cpu import host_pools, kernels, pinning
 
         host_pools.install()
         kernels.install()
+        pinning.install()
 
     def support_mamba_cache_extra_buffer(self) -> bool:
         return True

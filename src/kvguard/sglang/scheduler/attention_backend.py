@@ -30,8 +30,9 @@ class GuardedAttnBackend(TritonAttnBackend):
         ledger = pools.ledger_of(runner)
         ledger.fused = True
         self._guard = Guard(ledger.tags, ledger.claims, ledger.flags, ledger.page_size)
-        self.decode_attention_fwd = torch.compiler.disable(self._decode)
-        self.extend_attention_fwd = torch.compiler.disable(self._extend)
+        uncompiled: Any = torch.compiler.disable
+        self.decode_attention_fwd = uncompiled(self._decode)
+        self.extend_attention_fwd = uncompiled(self._extend)
         for name in _UNCHECKED_KERNELS:
             setattr(self, name, _unchecked)
 

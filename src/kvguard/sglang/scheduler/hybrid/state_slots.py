@@ -49,7 +49,7 @@ class StateSlots:
 
     def _drop_strays(self, ledger: Ledger, do_alloc: Callable[[int], Any], count: int) -> Any:
         if ledger.saw_stray:
-            slots = or_zero(self._allocator.free_slots, len(ledger.tags)).unique()
+            slots = torch.unique(or_zero(self._allocator.free_slots, len(ledger.tags)))
             self.set_free_pages(slots[(slots != 0) & (ledger.serials()[slots] == 0)])
         return do_alloc(count)
 
