@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 from traffic import eventually
 
@@ -95,3 +96,11 @@ def test_the_readmes_walk_through_works(tmp_path):
     finally:
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+
+
+def test_the_kernels_example_runs():
+    (example,) = blocks((ROOT / "docs/kernels.md").read_text(), "python")
+    names = {}
+    exec(example, names)
+    q, k, v = names["q"][0], names["k"][names["slots"], 0], names["v"][names["slots"], 0]
+    torch.testing.assert_close(names["out"][0], (q @ k.T / 8).softmax(1) @ v, atol=5e-3, rtol=5e-3)

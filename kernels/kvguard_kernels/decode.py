@@ -110,7 +110,8 @@ def _tuning(kv: PagedKV, group: int) -> dict[str, int]:
     tuning["BLOCK_H"] = 8 if group == 1 else 16
     # Any wider, and the check would need more registers than the loop.
     tuning["BLOCK_CHECK"] = 256 if size <= 64 or (size <= 128 and not fp8 and kv.guard.page_size > 1) else 512
-    tuning["TIGHT"] = fp8 and kv.is_latent  # what is hoisted out of this loop spills
+    # What is hoisted out of these loops spills.
+    tuning["TIGHT"] = fp8 and (kv.is_latent or (group == 1 and size > 128))
     if fp8 and group == 1:
         tuning |= {"num_stages": 3, "maxnreg": 80} if size <= 128 else {"num_stages": 1, "maxnreg": 128}
     elif not fp8 and size <= 128:

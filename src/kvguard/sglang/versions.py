@@ -1,6 +1,7 @@
 """The SGLang versions that kvguard is tested with, and all that differs between them."""
 
 import os
+import pkgutil
 from typing import Any
 
 import sglang
@@ -52,6 +53,28 @@ def publish_when_allocated(prealloc_queue: Any) -> None:
     """1.0 may read a row a step after the gate did, and on another stream, to publish its pages."""
     if IS_1_0:
         prealloc_queue._defer_publish = False
+
+
+def one_pool_tree() -> dict[str, Any]:
+    """Return the arguments of `CacheInitParams` that ask for a tree over one KV pool."""
+    if IS_1_0:
+        from sglang.srt.mem_cache.kv.plan import TREE_TOKEN, TreeSlot
+
+        return {"tree_slots": (TreeSlot(component="FULL", family=TREE_TOKEN),)}
+    from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
+
+    return {"tree_components": (BASE_COMPONENT_TYPE,)}
+
+
+def finished_by_length(length: int) -> Any:
+    home = "req_types" if IS_1_0 else "schedule_batch"
+    return pkgutil.resolve_name(f"sglang.srt.managers.{home}:FINISH_LENGTH")(length)
+
+
+def schedule_policy(name: str, tree_cache: Any) -> Any:
+    """Its `calc_priority` sorts a queue: in place, or in 1.0 into the list that it returns."""
+    home = "schedule_policies.planner:SchedulePlanner" if IS_1_0 else "schedule_policy:SchedulePolicy"
+    return pkgutil.resolve_name(f"sglang.srt.managers.{home}")(name, tree_cache, False, False, False)
 
 
 def set_salt(req: Any, salt: str) -> None:

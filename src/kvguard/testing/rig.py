@@ -19,8 +19,7 @@ from kvguard.sglang import cpu
 
 os.environ.setdefault("SGLANG_PLATFORM", cpu.NAME)
 
-from sglang.srt.managers.schedule_batch import FINISH_LENGTH, Req
-from sglang.srt.managers.schedule_policy import SchedulePolicy
+from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.mem_cache import common
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
@@ -30,11 +29,11 @@ from sglang.srt.mem_cache.memory_pool import (
     MLATokenToKVPool,
     ReqToTokenPool,
 )
-from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 
+from kvguard.sglang import versions
 from kvguard.sglang.scheduler import admission, backend, pools, warmup
 
 
@@ -85,7 +84,12 @@ class Rig:
         self._salted = salted
         self._numbers = itertools.count(1)
         params = CacheInitParams(
-            False, self.rows, self.allocator, page_size, tree_components=(FULL,), tree_core_backend=stock_core
+            False,
+            self.rows,
+            self.allocator,
+            page_size,
+            tree_core_backend=stock_core,
+            **versions.one_pool_tree(),
         )
         self.cache: Any
         self.pages = None
@@ -99,7 +103,7 @@ class Rig:
             self.cache = backend.assemble(params, policy, prefixes, ledger, scrubber)
             self.cache.configure(policy.shares if shares is None else shares, policy.unlisted_settings)
             self.pages = self.cache.pages
-        self._policy = SchedulePolicy(schedule_policy, self.cache, False, False, False)
+        self._policy = versions.schedule_policy(schedule_policy, self.cache)
         self.between_steps()
 
     def request(self, namespace: Namespace, prompt: Sequence[int], **fields: Any) -> Any:
@@ -112,7 +116,9 @@ class Rig:
         return req
 
     def sort(self, queue: list[Any]) -> None:
-        self._policy.calc_priority(queue)
+        ordered = self._policy.calc_priority(queue)
+        if versions.IS_1_0:
+            queue[:] = ordered
 
     def prefill(self, req: Any) -> torch.Tensor | None:
         """Match and allocate, and return the new slots. None if SGLang's budget would not admit it."""
@@ -148,7 +154,7 @@ class Rig:
         common.checkpoint_kv_cache(req, self.cache)
 
     def finish(self, req: Any) -> None:
-        req.finished_reason = FINISH_LENGTH(len(req.output_ids))
+        req.finished_reason = versions.finished_by_length(len(req.output_ids))
         self.running.remove(req)
         common.release_kv_cache(req, self.cache, checkpoint=True)
 

@@ -31,10 +31,11 @@ def fit_or_refuse(scheduler: Any, req: Any) -> None:
     ):
         return
     page, prompt = scheduler.page_size, len(req.origin_input_ids)
-    spare = shares.room - (prompt + -prompt % page) - page - 1
+    # SGLang admits only with a page and a token to spare, and one token more under `ignore_eos`.
+    spare = shares.room - (prompt + -prompt % page) - page - 2
     if spare <= len(req.output_ids):
         # The limit is the operator's setting, and says nothing of what others have cached.
-        limit = (shares.room - page - 2) // page * page
+        limit = (shares.room - page - 3) // page * page
         message = f"The request has {req.seqlen} tokens, and this server has room for {limit} in one request."
         abort(scheduler, req, message, HTTPStatus.BAD_REQUEST)
     else:
