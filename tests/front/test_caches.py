@@ -1,4 +1,5 @@
 import functools
+from collections import OrderedDict
 from types import SimpleNamespace
 
 import torch
@@ -6,6 +7,8 @@ import transformers
 from sglang.srt.constrained.base_grammar_backend import BaseGrammarBackend
 from sglang.srt.constrained.grammar_manager import GrammarManager
 from sglang.srt.constrained.xgrammar_backend import XGrammarGrammarBackend
+from sglang.srt.entrypoints.openai import parallel_prompt_encode as encoding
+from sglang.srt.entrypoints.openai.serving_chat import OpenAIServingChat
 from sglang.srt.managers import mm_schedule
 from sglang.srt.mem_cache.multimodal_cache import EmbeddingResult
 from sglang.srt.multimodal.cache.preprocess_cache import MultimodalPreprocessCache
@@ -17,7 +20,9 @@ from kvguard.testing import tiny_model
 
 def hook(monkeypatch, holder, name, around):
     original = getattr(holder, name)
-    monkeypatch.setattr(holder, name, functools.wraps(original)(lambda *args: around(original, *args)))
+    monkeypatch.setattr(
+        holder, name, functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
+    )
 
 
 def test_a_compiled_grammar_serves_only_its_namespace(monkeypatch):
@@ -39,6 +44,7 @@ def test_a_compiled_grammar_serves_only_its_namespace(monkeypatch):
     backend = XGrammarGrammarBackend(
         transformers.AutoTokenizer.from_pretrained(tiny_model()), vocab_size=49152
     )
+    monkeypatch.setattr(f"{GrammarManager.__module__}.move", lambda *_: None, raising=False)  # 1.0's queue
     manager = GrammarManager.__new__(GrammarManager)
     manager.grammar_backend, manager.grammar_queue = backend, []
     salts = ("first", "first", "second", "second")
@@ -70,3 +76,30 @@ def test_the_media_caches_keep_nothing(monkeypatch):
     assert decoded.enabled
     caches.init_preprocess_cache(MultimodalPreprocessCache.__init__, decoded, max_size_bytes=2**20)
     assert not decoded.enabled
+
+
+def test_no_tokenized_message_is_kept(monkeypatch):
+    def kept():
+        backend = transformers.AutoTokenizer.from_pretrained(tiny_model())._tokenizer
+        encoder = encoding._SegmentEncoder((backend, 0, None, None, None))
+        assert encoder.encode(["The password is plum."]) == backend.encode("The password is plum.").ids
+        return list(encoder.cache)
+
+    assert kept() == ["The password is plum."]
+    monkeypatch.setattr(encoding, "_SEGMENT_CACHE_MAX_ENTRY_TOKENS", encoding._SEGMENT_CACHE_MAX_ENTRY_TOKENS)
+    hook(monkeypatch, encoding._SegmentEncoder, "__init__", caches.init_segment_encoder)
+    assert kept() == []
+
+
+def test_no_rendered_conversation_is_kept():
+    serving = OpenAIServingChat.__new__(OpenAIServingChat)
+    serving.tokenizer_manager = SimpleNamespace(
+        tokenizer=transformers.AutoTokenizer.from_pretrained(tiny_model())
+    )
+    serving._chat_template_cache, serving._prompt_text_round_trip_is_lossy = OrderedDict(), True
+    render, messages = serving._render_and_encode_chat_template, [{"role": "user", "content": "plum"}]
+    options = {"tools": None, "template_kwargs": {}, "encode_kwargs": {}, "use_cache": True}
+    guarded, _ = caches.render_chat_template(render, messages, **options)
+    assert not serving._chat_template_cache
+    assert render(messages, **options)[0] == guarded
+    assert serving._chat_template_cache

@@ -1,15 +1,19 @@
 """A route or field that a later SGLang adds is closed until someone has looked at it. These tests say so."""
 
 import dataclasses
+import inspect
+import re
 
 import pytest
 from sglang.srt.entrypoints.http_server import app
+from sglang.srt.entrypoints.openai.serving_responses import OpenAIServingResponses
 from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput, SessionParams
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from kvguard.sglang.front import fields
 from kvguard.sglang.front.refusals import Refusal
 from kvguard.sglang.front.routes import ROUTES, find_route
+from kvguard.sglang.versions import RESPONSE_STORES
 
 
 def paths(routes):
@@ -56,3 +60,9 @@ def test_routes_are_found_below_a_root_path():
     assert find_route("POST", "/llmgenerate", "/llm").access == "nobody"
     assert find_route("DELETE", "/v1/responses/resp_1").access == "nobody"
     assert find_route("MADEUP", "/health").access == "nobody"
+
+
+def test_every_store_of_the_responses_api_is_held_by_tenant():
+    source = inspect.getsource(OpenAIServingResponses.__init__)
+    found = set(re.findall(r"self\.(\w+)(?:: .*)? = (?:{}|set\(\)|\w*[Dd]ict\(\))", source))
+    assert found - {"default_sampling_params"} == set(RESPONSE_STORES)

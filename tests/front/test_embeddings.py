@@ -16,7 +16,9 @@ CALLS = {
 
 @pytest.fixture(scope="module")
 def embedder(new_site):
-    with new_site().running(tiny_model(), "--is-embedding", "--served-model-name", "tiny") as site:
+    with new_site().running(
+        tiny_model(num_labels=128), "--is-embedding", "--served-model-name", "tiny"
+    ) as site:
         yield site
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from kvguard.sglang.versions import IS_1_0
 from kvguard.testing.server import greedy
 
 
@@ -17,14 +18,18 @@ def test_two_tenants_use_one_request_id_and_each_aborts_only_its_own(site):
 
 def test_no_id_or_prefix_aborts_anothers_request(site):
     with site.stream("acme", rid="job-30") as theirs:
+        # Two ids, because SGLang aborts a stream's id once more, two seconds after it has ended.
+        for rid, headers, fields in (
+            ("job-3", {}, {"rid": "job-3"}),
+            ("job-", {"x-override-rid": "job-"}, {}),
+        ):
+            with site.stream("globex", headers, **fields) as hung_up:
+                assert next(hung_up)["meta_info"]["id"] == rid
+            site.until(lambda: site.status()["tenants"]["globex"]["running"] == 0)
+            site.until(lambda rid=rid: site.ask("globex", "hello", rid=rid).is_success)
         for rid in ("job-30", "job-3", ""):
             assert site.post("/abort_request", "globex", {"rid": rid}).status_code == 200
         assert site.post("/abort_request", "globex", {"abort_all": True}).status_code == 403
-        for headers, fields in (({}, {"rid": "job-3"}), ({"x-override-rid": "job-3"}, {})):
-            with site.stream("globex", headers, **fields) as hung_up:
-                assert next(hung_up)["meta_info"]["id"] == "job-3"
-            site.until(lambda: site.status()["tenants"]["globex"]["running"] == 0)
-            site.until(lambda: site.ask("globex", "hello", rid="job-3").is_success)
         assert site.goes_on(theirs)
 
 
@@ -48,7 +53,11 @@ def test_a_batchs_ids_are_echoed(site):
 
 def test_a_client_cannot_pose_as_a_health_check(site):
     with site.stream("acme"):  # a busy scheduler drops health checks
-        assert site.ask("globex", "hello", rid="HEALTH_CHECK_1").json()["meta_info"]["id"] == "HEALTH_CHECK_1"
+        answer = site.ask("globex", "hello", rid="HEALTH_CHECK_1")
+        if IS_1_0:
+            assert (answer.status_code, "reserved prefix" in answer.text) == (400, True)
+        else:
+            assert answer.json()["meta_info"]["id"] == "HEALTH_CHECK_1"
 
 
 def begin_session(site, who, name, **headers):

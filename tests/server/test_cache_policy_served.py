@@ -95,6 +95,20 @@ def test_a_public_page_lost_to_a_fault_is_computed_again(site):
     assert site.hit("t9", victim) == 512
 
 
+def test_no_public_prefix_is_computed_in_the_middle_of_a_weight_update(site):
+    def post(path):
+        site.server.post(path, site.policy.admin_key, {}).raise_for_status()
+
+    flush(site)
+    post("/begin_weight_update")
+    try:
+        post("/flush_cache")
+        assert site.faults.pool()["cached"] == 0
+    finally:
+        post("/end_weight_update")
+    eventually(lambda: site.faults.pool()["cached"] > len(PUBLIC))
+
+
 def test_a_reservation_survives_a_flood(site):
     kept = prompt(5, 1000)
     site.send("reserving", kept)

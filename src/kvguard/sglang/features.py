@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvguard.errors import UnguardedError
-
-BACKEND = "kvguard"
+from kvguard.sglang.names import BACKEND
 
 Settings = Callable[[str], Any]
 """Gives a server argument's resolved value, or None where this SGLang has no such argument."""
@@ -266,6 +265,15 @@ FEATURES: tuple[Feature, ...] = (
         "Memory saver",
         *_any_of("--enable-memory-saver"),
         refused="a scrub could meet a pool that is unmapped",
+    ),
+    Feature(
+        "Mixed prefill behind a result",
+        "--enable-mixed-chunk with SGLANG_DISABLE_CONSECUTIVE_PREFILL_OVERLAP",
+        lambda setting: (
+            setting("enable_mixed_chunk")
+            and _variable("SGLANG_DISABLE_CONSECUTIVE_PREFILL_OVERLAP")[1](setting)
+        ),
+        refused="a request can be released after its batch was built, and still run in it",
     ),
     Feature("Diffusion language models", *_any_of("--dllm-algorithm"), refused="they rewrite cached pages"),
     Feature("Multiplexed prefill", *_any_of("--enable-pdmux"), refused="a forward is split across steps"),

@@ -22,7 +22,7 @@ def _register(selected: bool) -> None:
     from sglang.srt.mem_cache.registry import register_radix_cache_backend
 
     from kvguard.sglang import cpu
-    from kvguard.sglang.features import BACKEND
+    from kvguard.sglang.names import BACKEND
     from kvguard.sglang.scheduler import attention
 
     attention.register()

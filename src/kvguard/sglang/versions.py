@@ -30,6 +30,12 @@ def check_scheduler(scheduler: Any) -> None:
         raise UnguardedError("Unlimited-OCR v2 reuses a document's KV outside the requests' rows and salts")
 
 
+RESPONSE_STORES = (
+    *("response_store", "msg_store", "background_tasks"),
+    *("call_store", "_active_stream_owners") * IS_1_0,
+)
+"""What `/v1/responses` keeps by response id."""
+
 SEND_KV = "_send_kv" if IS_1_0 else "_send_kv_chunk"
 """The scheduler's method through which every page leaves a prefill server."""
 

@@ -19,9 +19,7 @@ from kvguard.sglang.front.limits import Lease
 from kvguard.sglang.front.refusals import Refusal
 from kvguard.sglang.front.state import Front
 from kvguard.sglang.front.usage import label
-
-TICKET = "kvguard_ticket"
-VIOLATION = "kv_ownership_violation"
+from kvguard.sglang.names import TICKET, VIOLATION
 
 _ADMISSION: ContextVar["Admission | None"] = ContextVar("kvguard_admission", default=None)
 

@@ -1,8 +1,11 @@
 """SGLang's other caches that are keyed by content, where a hit would tell what another tenant sent."""
 
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Self
+
+from kvguard.errors import UnguardedError
 
 MAX_GRAMMARS = 4096
 
@@ -69,3 +72,17 @@ def init_preprocess_cache(
 ) -> Any:
     """The cache of decoded media is off."""
     return original(cache, 0, *args, **kwargs)
+
+
+def render_chat_template(original: Callable[..., Any], *args: Any, use_cache: bool, **kwargs: Any) -> Any:
+    """The cache of rendered conversations is off."""
+    return original(*args, use_cache=False, **kwargs)
+
+
+def init_segment_encoder(original: Callable[..., Any], encoder: Any, *args: Any, **kwargs: Any) -> None:
+    """The cache of tokenized messages is off: none is short enough for it."""
+    original(encoder, *args, **kwargs)
+    module: Any = sys.modules[type(encoder).__module__]
+    if not hasattr(module, "_SEGMENT_CACHE_MAX_ENTRY_TOKENS"):
+        raise UnguardedError("kvguard cannot switch off this SGLang's cache of tokenized messages")
+    module._SEGMENT_CACHE_MAX_ENTRY_TOKENS = -1

@@ -49,6 +49,7 @@ def _decide_request_auth(original: Callable[..., Any], **request: Any) -> Any:
 
 
 _MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+_OPENAI = "sglang.srt.entrypoints.openai"
 _GRAMMARS = "sglang.srt.constrained.grammar_manager.GrammarManager"
 _GRAMMAR_BACKEND = "sglang.srt.constrained.base_grammar_backend.BaseGrammarBackend"
 _PREPROCESS_CACHE = "sglang.srt.multimodal.cache.preprocess_cache.MultimodalPreprocessCache"
@@ -72,4 +73,6 @@ HOOKS: dict[str, Hook] = {
     f"{_GRAMMAR_BACKEND}.get_cached_or_future_value": caches.get_cached_grammar,
     "sglang.srt.managers.mm_schedule.init_mm_embedding_cache": caches.init_embedding_cache,
     f"{_PREPROCESS_CACHE}.__init__": caches.init_preprocess_cache,
+    f"{_OPENAI}.serving_chat.OpenAIServingChat._render_and_encode_chat_template": caches.render_chat_template,
+    f"{_OPENAI}.parallel_prompt_encode._SegmentEncoder.__init__": caches.init_segment_encoder,
 }

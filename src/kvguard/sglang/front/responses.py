@@ -7,8 +7,7 @@ from typing import Any
 from kvguard.errors import UnguardedError
 from kvguard.sglang.front.identity import tenant_visit
 from kvguard.sglang.front.state import Front
-
-_STORES = ("response_store", "msg_store", "background_tasks")
+from kvguard.sglang.versions import RESPONSE_STORES
 
 
 class HeldStore(MutableMapping[str, Any]):
@@ -43,7 +42,7 @@ class HeldStore(MutableMapping[str, Any]):
 
 
 def guard_responses(front: Front, serving: Any) -> None:
-    for name in _STORES:
+    for name in RESPONSE_STORES:
         if getattr(serving, name, None) != {}:
             raise UnguardedError(f"SGLang's {name} is not the empty dictionary that kvguard replaces")
         setattr(serving, name, HeldStore(front, name))

@@ -70,7 +70,6 @@ _LISTED = [
         /kvguard/purge /model_info /get_model_info /server_info /get_server_info /v1/loads /flush_cache
         /set_internal_state /configure_logging /set_trace_level /freeze_gc /slow_down
         /pause_generation /continue_generation /start_profile /stop_profile
-        /release_memory_occupation /resume_memory_occupation
         /hicache/storage-backend/clear /get_hicache_l3_cache_layout
         /start_expert_distribution_record /stop_expert_distribution_record /dump_expert_distribution_record
         /load_lora_adapter /load_lora_adapter_from_tensors /unload_lora_adapter
@@ -90,6 +89,7 @@ _LISTED = [
         /v1/realtime /hicache/storage-backend /unified-cache/external-linker /pd_role_switch /dumper/{method}
         /add_external_corpus /remove_external_corpus /list_external_corpora
         /scale_elastic_ep /is_scaling_elastic_ep /checkpoint/prepare /checkpoint/restore /checkpoint/status
+        /release_memory_occupation /resume_memory_occupation
         """,
     ),
 ]

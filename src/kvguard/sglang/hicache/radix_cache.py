@@ -164,5 +164,8 @@ class TieredRadixCache(GuardedRadixCache):
 
     def _may_keep(self, req: Any) -> bool:
         namespace = req.kvguard.namespace
-        known = self.shares.settings(namespace.share) is not None or namespace is self.pins.public.namespace
+        # Public prefixes are always computed: after a weight update, stored ones would be pinned for all.
+        known = (
+            namespace is not self.pins.public.namespace and self.shares.settings(namespace.share) is not None
+        )
         return known and namespace.scope != "request" and not self.was_purged(req)

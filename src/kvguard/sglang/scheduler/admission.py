@@ -6,9 +6,9 @@ from typing import Any
 
 from kvguard.pages import Claim
 from kvguard.policy import Keyring, Namespace
+from kvguard.sglang.names import TICKET
 from kvguard.sglang.versions import set_salt
 
-TICKET = "kvguard_ticket"
 arrivals = itertools.count()
 
 

@@ -5,13 +5,13 @@ from typing import Any
 from sglang.srt.arg_groups.choices import ATTENTION_BACKEND_CHOICES
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
-NAME = "kvguard"
+from kvguard.sglang.names import BACKEND
 
 
 def register() -> None:
-    register_attention_backend(NAME)(_create)
-    if NAME not in ATTENTION_BACKEND_CHOICES:
-        ATTENTION_BACKEND_CHOICES.append(NAME)
+    register_attention_backend(BACKEND)(_create)
+    if BACKEND not in ATTENTION_BACKEND_CHOICES:
+        ATTENTION_BACKEND_CHOICES.append(BACKEND)
 
 
 def _create(runner: Any) -> Any:

@@ -20,6 +20,7 @@ from kvguard.pages import Ledger, Scrubber
 from kvguard.policy import Policy
 from kvguard.sglang import features
 from kvguard.sglang.hicache.radix_cache import TieredRadixCache
+from kvguard.sglang.names import BACKEND
 from kvguard.sglang.scheduler import families, hybrid, pools, warmup
 from kvguard.sglang.scheduler.allocator import AllocatorGuard
 from kvguard.sglang.scheduler.incidents import Incidents
@@ -94,9 +95,9 @@ def assemble(
 
     It keeps nothing until it is configured.
     """
-    if tree_core_registry.get_tree_core_factory(features.BACKEND) is None:
-        tree_core_registry.register_tree_core_backend(features.BACKEND, GuardedTreeCore)
-    params.tree_core_backend = features.BACKEND
+    if tree_core_registry.get_tree_core_factory(BACKEND) is None:
+        tree_core_registry.register_tree_core_backend(BACKEND, GuardedTreeCore)
+    params.tree_core_backend = BACKEND
     params.disable = params.disable or families.only_windows(params)
     if ledger is not None:
         params.component_registry_override = hybrid.COMPONENTS

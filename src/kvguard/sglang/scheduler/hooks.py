@@ -22,7 +22,8 @@ def _handle_request(original: Hook, scheduler: Any, recv_req: Any, **kwargs: Any
         namespace = open_ticket(scheduler.tree_cache.setup.policy.keyring, recv_req)
     except TicketError as error:
         reason = FINISH_ABORT(str(error), HTTPStatus.FORBIDDEN).to_json()
-        scheduler.send_abort_output(AbortReq(rid=recv_req.rid, finished_reason=reason), recv_req)
+        refusal = AbortReq(rid=recv_req.rid, finished_reason=reason)
+        scheduler.ipc_channels.send_to_tokenizer.send_output(refusal, recv_req)
         return
     if hasattr(recv_req, "cache_salt"):
         recv_req.cache_salt = namespace.salt
@@ -45,9 +46,14 @@ def _process_input_requests(original: Hook, scheduler: Any, *args: Any, **kwargs
     original(scheduler, *args, **kwargs)
     cache = scheduler.tree_cache
     cache.tidy()
-    if cache.pins.declared and not cache.pins.warming:
+    if cache.pins.declared and not cache.pins.warming and _has_whole_weights(scheduler.weight_updater):
         for req in warmup.warm_up_requests(cache.pins, scheduler.model_config.vocab_size):
             scheduler._add_request_to_queue(req)
+
+
+def _has_whole_weights(updater: Any) -> bool:
+    """Each part of a weight update flushes the cache, and a warm-up in between would pin wrong KV."""
+    return updater._session is None and not updater.offload_tags
 
 
 def _run_batch(original: Hook, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:

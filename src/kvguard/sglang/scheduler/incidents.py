@@ -8,9 +8,9 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
 from kvguard.events import EventLog
 from kvguard.policy import Keyring
+from kvguard.sglang.names import VIOLATION
 from kvguard_kernels.tags import Kind
 
-VIOLATION = "kv_ownership_violation"
 KINDS = (
     *(kind.name.lower() for kind in Kind),
     "stale_entry",
