@@ -9,7 +9,6 @@ the gate is one Triton launch and one small copy; bench/gpu.py times those.
 
 import json
 import os
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -29,6 +28,7 @@ def measure(policy_path: Path | None, key: str, folder: str) -> dict[int, list[d
     )
     pool = BATCH * (max(CONTEXTS) + 2 * STEPS)
     flags = ("--max-total-tokens", str(pool), "--max-running-requests", str(BATCH), "--page-size", "16")
+    flags += ("--mem-fraction-static", "0.5")
     prefill = ("--chunked-prefill-size", "-1", "--max-prefill-tokens", "1000000", "--skip-tokenizer-init")
     log = Path(folder, "steps.jsonl")
     path = os.pathsep.join(filter(None, [folder, str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
@@ -64,8 +64,7 @@ def main() -> None:
         }
         for context, steps in guarded.items()
     }
-    first, *_, last = (statistics.median(step["hooks"] for step in steps) for steps in guarded.values())
-    save("host", {"contexts": results, "hooks_longest_to_shortest": round(last / first, 3), "target": TARGET})
+    save("host", {"contexts": results, "target": TARGET})
     shares = {name: result["hooks_to_rest_of_step"] for name, result in results.items()}
     plot("host", "share of the scheduler's host time", {"kvguard's hooks": shares}, TARGET)
 

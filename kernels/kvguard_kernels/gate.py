@@ -131,8 +131,8 @@ def gate(
     `seq_lens` include the tokens to be written. `spans` is int64 [batch, 2]: each request's first written
     position, and where its slots begin in `out_cache_loc`. None means decode, one token a request.
 
-    Returns int64 [batch, splits, 3]. Over the splits: the maximum of word 0 is the request's fault, the
-    wrapping sum of word 1 is 0 if its seal is right, and the sum of word 2 counts the pages checked.
+    Returns int64 [batch, splits, 3]. Over the splits: the maximum of word 0 is the request's fault, and the
+    wrapping sum of word 1 is 0 if its seal is right. Split 0's word 2 counts the pages checked.
     """
     if req_to_token.stride(1) != 1 or not all(t.is_contiguous() for t in (rows, seq_lens, out_cache_loc)):
         raise ValueError("the gate works in place, so its tensors must be contiguous")

@@ -90,6 +90,18 @@ def test_the_tenant_furthest_over_its_fair_share_is_evicted_first(policy):
     assert rig.serve(policy.namespace("acme"), tokens(1, 60)) == 59  # the oldest entry, and no reservation
 
 
+def test_within_fair_shares_eviction_is_stocks(policy):
+    """Over many evictions, with entries that are used again while they wait."""
+    rng, namespaces = random.Random(0), [policy.namespace("acme", cache_salt=str(n)) for n in range(4)]
+    guarded = OracleRig(policy, shares={namespaces[0].share: CacheSettings()})
+    guarded.cache.shares.over_fair_share = tuple
+    stock = OracleRig(None, salted=True)
+    sent = [(rng.choice(namespaces), tokens(rng.randrange(12), 10)) for _ in range(400)]
+    hits = [[rig.serve(*request) for request in sent] for rig in (guarded, stock)]
+    assert hits[0] == hits[1]
+    assert 100 < hits[0].count(0) < 300
+
+
 def test_a_capped_tenant_evicts_its_own_oldest(policy):
     rig = OracleRig(policy)
     capped = policy.namespace("capped")

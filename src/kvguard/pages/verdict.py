@@ -26,9 +26,12 @@ class Verdict:
         if self.copied is not None:
             self.copied.synchronize()
         report = self._report.numpy()
-        sums = report.sum(axis=1)
+        # This runs at every step, so the usual case takes as few calls as it can.
+        seals = np.add.reduce(report[:, :, 1], 1)
+        pages = sum(report[:, 0, 2].tolist())
+        if not (np.count_nonzero(seals) or np.count_nonzero(report[:, :, 0])):
+            return seals, pages
         faults = report[:, :, 0].max(axis=1)
-        if sums[:, 1].any():
-            # A bad slot breaks the seal too, and says more.
-            faults[(faults == 0) & (sums[:, 1] != 0)] = _SEAL_FAULT
-        return faults, int(sums[:, 2].sum())
+        # A bad slot breaks the seal too, and says more.
+        faults[(faults == 0) & (seals != 0)] = _SEAL_FAULT
+        return faults, pages

@@ -8,6 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from kvguard.errors import UnguardedError
@@ -149,7 +150,7 @@ class PageGuard:
         found, pages = step.verdict.read()
         self.pages_checked += pages
         stray = self.ledger.saw_stray
-        if self._ranks.alone and not stray and not found.any():
+        if self._ranks.alone and not stray and not np.count_nonzero(found):
             return []
         *faults, anywhere = self._ranks.highest([*found.tolist(), stray])
         bad = [index for index, fault in enumerate(faults) if fault]

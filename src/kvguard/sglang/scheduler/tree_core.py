@@ -39,6 +39,7 @@ class GuardedTreeCore(UnifiedTreeCore):
         self.evicted_serials: list[int] = []
         """One for each run of slots that was evicted and is yet to be freed."""
         self.shares.clear()
+        self.victims.reset()
         super().reset()
 
     def seal_of(self, node_id: int, length: int) -> int:
@@ -126,6 +127,7 @@ class GuardedTreeCore(UnifiedTreeCore):
     def _unregister_node(self, node: Any) -> None:
         super()._unregister_node(node)
         self.condemned.discard(node)
+        self.victims.forget(node)
         share = self.origins.pop(node.id).share
         share.nodes.remove(node)
         if not share.nodes:

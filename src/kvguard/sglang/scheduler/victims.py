@@ -7,10 +7,45 @@ policy decides among all that is above a reservation. No choice depends on what 
 import heapq
 from typing import TYPE_CHECKING, Any
 
+from sglang.srt.mem_cache.evict_policy import LRUStrategy
+
 from kvguard.cache.shares import Share
 
 if TYPE_CHECKING:
     from kvguard.sglang.scheduler.tree_core import GuardedTreeCore
+
+
+class _Queue:
+    """Evictable leaves, lowest priority first. A priority may rise while its leaf waits, but not fall."""
+
+    def __init__(self, core: "GuardedTreeCore") -> None:
+        self.members: set[Any] = set()
+        self._core = core
+        # By id, so that a deleted node's tokens are not kept here.
+        self._heap: list[tuple[Any, int]] = []
+
+    def refill(self, leaves: set[Any]) -> None:
+        if len(self._heap) > 2 * len(leaves):
+            self._heap, self.members = [], set()
+        for leaf in leaves - self.members:
+            self.push(leaf)
+
+    def push(self, leaf: Any) -> None:
+        self.members.add(leaf)
+        heapq.heappush(self._heap, (self._core.eviction_strategy.get_priority(leaf), leaf.id))
+
+    def pop(self) -> Any:
+        core = self._core
+        while self._heap:
+            priority, node_id = heapq.heappop(self._heap)
+            if node_id in core.origins:
+                node = core.node_by_id(node_id)
+                self.members.discard(node)
+                if node in core.evictable_device_leaves:
+                    if core.eviction_strategy.get_priority(node) == priority:
+                        return node
+                    self.push(node)
+        return None
 
 
 class Victims:
@@ -20,15 +55,22 @@ class Victims:
         self.break_reservations = False
         self._core = core
         self._wanted = 0
-        self._heaps: dict[Share | None, list[tuple[Any, int, Any]]] = {}
+        self._of_all = _Queue(core)
+        self._queues: dict[Share | None, _Queue] = {}
         self._parent: Any = None
 
     def start(self, wanted: int) -> None:
         self._wanted = wanted
 
     def end(self) -> None:
-        self._heaps.clear()
+        self._queues.clear()
         self._parent = None
+
+    def forget(self, node: Any) -> None:
+        self._of_all.members.discard(node)
+
+    def reset(self) -> None:
+        self._of_all = _Queue(self._core)
 
     def choose(self, evicted: int) -> Any:
         """Return the next leaf, or None. The last one returned must be gone by now."""
@@ -49,26 +91,21 @@ class Victims:
         return None
 
     def _pop(self, share: Share | None) -> Any:
-        leaves = self._core.evictable_device_leaves
-        heap = self._heaps.get(share)
-        if heap is None:
-            priority = self._core.eviction_strategy.get_priority
-            candidates = leaves if share is None else leaves & share.nodes
-            heap = self._heaps[share] = [(priority(leaf), leaf.id, leaf) for leaf in candidates]
-            heapq.heapify(heap)
-        while heap:
-            leaf = heapq.heappop(heap)[2]
-            if leaf in leaves:
-                return leaf
-        return None
+        core = self._core
+        if share not in self._queues:
+            leaves = core.evictable_device_leaves
+            # Sorting all leaves for each eviction is most of what SGLang's Python core costs.
+            lasts = share is None and type(core.eviction_strategy) is LRUStrategy
+            queue = self._queues[share] = self._of_all if lasts else _Queue(core)
+            queue.refill(leaves if share is None else leaves & share.nodes)
+        return self._queues[share].pop()
 
     def _offer_parent(self) -> None:
         parent, core = self._parent, self._core
         if parent in core.evictable_device_leaves:
-            entry = (core.eviction_strategy.get_priority(parent), parent.id, parent)
             for share in (None, core.origins[parent.id].share):
-                if share in self._heaps:
-                    heapq.heappush(self._heaps[share], entry)
+                if share in self._queues:
+                    self._queues[share].push(parent)
 
     def _take(self, leaf: Any, tokens: int) -> Any:
         """Cut the leaf down to its last `tokens`, rounded up to pages."""
