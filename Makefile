@@ -18,7 +18,7 @@ test: .venv/models
 test-all: test test-long test-sglang-1
 
 test-long: .venv/models .venv/deployments
-	$(PYTEST) -m long
+	$(PYTEST) -m long --no-loadscope-reorder
 
 test-sglang-1: .venv/models $(SGLANG_1)
 	PYTHONPATH=$(abspath $(SGLANG_1)) $(PYTEST) -m "not long" tests/server tests/properties tests/front

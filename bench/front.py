@@ -14,7 +14,6 @@ import http.client
 import json
 import os
 import pkgutil
-import platform
 import random
 import statistics
 import sys
@@ -25,9 +24,10 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from results import save
 
 from kvguard.policy import Policy, generate_key, key_digest
-from kvguard.testing.server import _ENVIRONMENT, _FLAGS, free_port, greedy
+from kvguard.testing.server import _CPU_FLAGS, _ENVIRONMENT, _FLAGS, free_port, greedy
 
 TARGET = 0.02
 SIZES = (10, 100_000)
@@ -180,27 +180,12 @@ def memory(front: Any, count: int) -> dict[str, Any]:
     return {"requests": count, "resident_bytes_added": resident, "python_blocks_added": blocks}
 
 
-def processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
-    return next(
-        (line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine()
-    )
-
-
 def measure(port: int, arms: dict[int, tuple[Policy, list[str]]], options: Any) -> None:
-    from sglang.version import __version__
-
     switch = Switch()
     results = {"time": times(switch, port, arms, options)}
     switch.to(arms[SIZES[0]][0])
     results["memory"] = memory(switch.door.front, options.users)
-    hardware = {"cpu": processor(), "cores": os.cpu_count(), "load_average": os.getloadavg()}
-    text = json.dumps(
-        {"hardware": hardware, "sglang": __version__, "rounds": options.rounds} | results, indent=1
-    )
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    options.out.write_text(text + "\n")
-    print(text, flush=True)
+    save("front", {"rounds": options.rounds} | results)
 
 
 def run_then_exit(work: Callable[[], None], folder: tempfile.TemporaryDirectory[str]) -> None:
@@ -222,7 +207,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--block", type=int, default=15, help="requests between two switches")
     parser.add_argument("--users", type=int, default=1_000_000)
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "out" / "front.json")
     options = parser.parse_args()
     if options.rounds < 2 or options.block < 1 or options.users < 10:
         parser.error("needs 2 rounds, a block of 1 and 10 users, or more")
@@ -235,6 +219,7 @@ def main() -> None:
     }
     # No process loads the plugin, so the scheduler is stock and serves both arms alike.
     os.environ.update(_ENVIRONMENT, KVGUARD_POLICY=str(arms[SIZES[0]][0].path), SGLANG_PLUGINS="none")
+    os.environ["SGLANG_PLATFORM"] = "kvguard_cpu"
 
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.plugins.hook_registry import HookRegistry
@@ -247,7 +232,8 @@ def main() -> None:
     attach(HOOKS)
     HookRegistry.apply_hooks()
     port = free_port()
-    flags = ["--model-path", str(tiny_model()), "--port", str(port), *_FLAGS, "--log-level", "error"]
+    flags = ["--model-path", str(tiny_model()), "--port", str(port), "--log-level", "error"]
+    flags += [*_FLAGS, *_CPU_FLAGS]
     work = functools.partial(measure, port, arms, options)
     launch_server(prepare_server_args(flags), launch_callback=lambda: run_then_exit(work, folder))
 

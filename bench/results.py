@@ -34,7 +34,7 @@ def save(name: str, results: Mapping[str, object]) -> None:
     OUT.mkdir(exist_ok=True)
     text = json.dumps({"hardware": hardware(), **results}, indent=2)
     (OUT / f"{name}.json").write_text(text + "\n")
-    print(text)
+    print(text, flush=True)
 
 
 def plot(

@@ -10,16 +10,13 @@ import argparse
 import asyncio
 import contextlib
 import dataclasses
-import json
-import os
-import platform
 import random
 import statistics
 import tempfile
 from collections.abc import Awaitable, Callable
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
+
+from results import save
 
 from kvguard.audit import Caller, Settings
 from kvguard.audit.client import Client
@@ -115,24 +112,14 @@ async def measure(url: str, keys: dict[str, str], options: argparse.Namespace) -
         }
 
 
-def processor() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.machine()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--trials", type=int, default=1000, help="hit trials, and as many miss trials")
     parser.add_argument("--load-pairs", type=int, default=100)
     parser.add_argument("--pressure-pairs", type=int, default=30)
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "out" / "timing.json")
     options = parser.parse_args()
     if min(options.trials, options.load_pairs, options.pressure_pairs) < 2:
         parser.error("each count must be 2 or more")
-    options.out.parent.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory() as folder:
         created = create(folder, ["neighbour", "observer", "reserved"])
@@ -141,10 +128,7 @@ def main() -> None:
         with serve(tiny_model(), "--max-total-tokens", str(POOL_TOKENS), policy=created.path) as server:
             results = asyncio.run(measure(server.url, created.tenant_keys, options))
 
-    hardware = {"cpu": processor(), "cores": os.cpu_count(), "load_average": os.getloadavg()}
-    text = json.dumps({"hardware": hardware, "sglang": version("sglang")} | results, indent=1)
-    options.out.write_text(text + "\n")
-    print(text)
+    save("timing", results)
 
 
 if __name__ == "__main__":

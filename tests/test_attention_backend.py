@@ -20,6 +20,7 @@ FLAGS = ("--dtype", "float16", "--kv-cache-dtype", "fp8_e4m3", "--triton-attenti
 PAGE_SIZES = {"gqa": 4, "mla": 1}
 NEW_TOKENS = 4
 FIRST = list(range(1000, 1041))
+PUBLIC = list(range(7000, 7012))
 # A prefill, an extend over its cached pages, and a single token.
 PROMPTS = [FIRST, [*FIRST[:36], *range(2000, 2007)], [3000]]
 
@@ -43,6 +44,8 @@ def fused(request, tmp_path_factory):
     with serve(model, *flags, "--attention-backend", "triton", env=env) as stock:
         stock_answers = answers(stock, None)
     made = create(folder, ["acme", "globex"])
+    with made.path.open("a") as policy:
+        policy.write(f'\n[[public_prefixes]]\nname = "shared"\ntoken_ids = {PUBLIC}\n')
     with serve(
         model, *flags, "--attention-backend", "kvguard", policy=made.path, env=env, faults=True
     ) as server:
@@ -59,6 +62,13 @@ def test_tokens_equal_the_triton_backends(fused):
     for pair in zip(ours, fused.stock_answers, strict=True):
         mine, theirs = ([entry[0] for entry in a["meta_info"]["output_token_logprobs"]] for a in pair)
         assert mine == pytest.approx(theirs, abs=0.05)
+
+
+@pytest.mark.long
+def test_public_pages_pass_for_every_tenant(fused):
+    first, second = (fused.server.generate(key, [*PUBLIC, 8000, 8001], 2) for key in fused.keys.values())
+    assert first["meta_info"]["cached_tokens"] == second["meta_info"]["cached_tokens"] == len(PUBLIC)
+    assert first["output_ids"] == second["output_ids"]
 
 
 @pytest.mark.long

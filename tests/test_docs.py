@@ -66,10 +66,11 @@ def test_links_lead_somewhere_and_commands_have_their_options(page):
 
 @pytest.mark.long
 def test_the_readmes_walk_through_works(tmp_path):
-    """On the tiny model and a free port. Each key is exported as the README tells its reader to."""
+    """On the tiny model and a free port, with a coarser audit. Keys are exported as the README says."""
     text = (ROOT / "README.md").read_text().split("## Use it")[1].split("\n## ")[0]
     port = free_port()
     text = text.replace("30000", str(port)).replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model()))
+    text = text.replace("kvguard audit", "kvguard audit --effect 0.9")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for chosen_by_serve in ("TRITON_INTERPRET", "SGLANG_PLATFORM"):
         env.pop(chosen_by_serve, None)

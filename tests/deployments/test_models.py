@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 from traffic import Stock, events, make_policy, prompt, started_together, together
 
+from kvguard.sglang.versions import IS_1_0
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import greedy
 
@@ -49,6 +50,8 @@ LENGTH, NEW_TOKENS = 70, 5
 @pytest.fixture(scope="module", params=FAMILIES)
 def site(request, tmp_path_factory):
     family, flags = FAMILIES[request.param]
+    if IS_1_0 and family in ("sliding_window", "mamba"):
+        pytest.skip("on this SGLang hybrids start only with check_pages = false")
     if request.param == "eagle":
         flags += ("--speculative-draft-model-path", str(tiny_model("eagle_draft")))
     flags += ("--max-total-tokens", "512", "--max-running-requests", "4")
@@ -126,3 +129,15 @@ def test_an_image_hits_for_its_sender_alone(site):
         ask(site.stock_server, None, c)["output_ids"] for _, c in sent
     ]
     assert answers[0]["output_ids"] != answers[3]["output_ids"]
+
+
+def test_without_page_checks_a_hybrid_keeps_namespaces_apart_and_says_what_is_given_up(tmp_path):
+    policy = make_policy(tmp_path, {"acme": "", "globex": ""}, "\n[guard]\ncheck_pages = false\n")
+    acme, globex = policy.tenant_keys.values()
+    with serve(
+        tiny_model("sliding_window"), *TRITON, policy=policy.path, env={"TRITON_INTERPRET": "1"}
+    ) as server:
+        answers = [server.generate(key, prompt(1, 40), 2) for key in (acme, acme, globex)]
+        assert [answer["meta_info"]["cached_tokens"] for answer in answers] == [0, 39, 0]
+        (given_up,) = server.get("/kvguard/status", policy.admin_key).json()["given_up"]
+        assert "check_pages is off" in given_up and given_up in server.log()
