@@ -88,12 +88,16 @@ async def load(client: Client, observer: Caller, neighbour: Caller, pairs: int) 
     return summarise(*await in_pairs(observe, pairs), lower_when_present=False)
 
 
-async def pressure(client: Client, observer: Caller, neighbour: Caller, pairs: int) -> dict[str, Any]:
-    """Did the neighbour fill the cache? Tokens that the observer still finds of its own 1,000."""
+async def pressure(
+    client: Client, observer: Caller, neighbour: Caller, pairs: int, prompts: int = 1
+) -> dict[str, Any]:
+    """Did the neighbour fill the cache? Tokens that the observer still finds of its first 1,000."""
 
     async def observe(floods: bool) -> float:
         prompt = fresh_prompt(1000)
         await ROUTE.ask(client, observer, prompt)
+        for _ in range(prompts - 1):
+            await ROUTE.ask(client, observer, fresh_prompt(1000))
         for _ in range(10 if floods else 0):
             await ROUTE.ask(client, neighbour, fresh_prompt(1000))
         return cached_tokens(await ROUTE.ask(client, observer, prompt))
@@ -107,7 +111,8 @@ async def measure(url: str, keys: dict[str, str], options: argparse.Namespace) -
         return {
             "content": await content(client, options.trials),
             "load": await load(client, observer, neighbour, options.load_pairs),
-            "pressure": await pressure(client, observer, neighbour, options.pressure_pairs),
+            "pressure_within_fair_share": await pressure(client, observer, neighbour, options.pressure_pairs),
+            "pressure": await pressure(client, observer, neighbour, options.pressure_pairs, prompts=5),
             "pressure_reserved": await pressure(client, reserved, neighbour, options.pressure_pairs),
         }
 

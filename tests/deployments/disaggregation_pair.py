@@ -197,7 +197,7 @@ def test_a_tenant_cannot_choose_the_host_that_a_server_connects_to(rig):
         for host in ("127.0.0.2", "2.2.2.2", None):
             replies += rig.both(rig.acme, greedy(prompt(8), 2) | {"bootstrap_host": host})
         for reply in replies:
-            assert (reply.result().status_code, "prefill servers" in reply.result().text) == (400, True)
+            assert (reply.result().status_code, "bootstrap" in reply.result().text) == (400, True)
         with pytest.raises(BlockingIOError):
             lure.accept()
     assert all(server.get("/health_generate").is_success for server in rig.servers)

@@ -70,6 +70,14 @@ class TieredRadixCache(GuardedRadixCache):
             self.pages.settle_flags(self._queued_after.pop(ack_id))
         super()._finish_write_through_ack(ack_id)
 
+    # SGLang 1.0 asks these two. Its shortcuts would let a node leave the device before its copy is checked,
+    # and choose the next victim before the last one is off its share's count.
+    def _can_fence_write_back_on_streams(self) -> bool:
+        return False
+
+    def _write_back_batch_tokens(self, *args: Any) -> int:
+        return 0
+
     def write_backup_storage(self, node_id: int) -> None:
         """SGLang would store a node as soon as it is on the host. `writing_check` does, after its check."""
 

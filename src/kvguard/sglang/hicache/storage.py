@@ -74,6 +74,9 @@ class SealedStorage:
             raise AttributeError(f"kvguard does not pass {name} on to the storage backend")
         return getattr(self._backend, name)
 
+    def get_kv_hint_source(self) -> None:
+        """No router is told where stored pages are."""
+
     def batch_exists(self, hashes: Sequence[str], extra_info: Any = None) -> int:
         """`extra_info` may hold SGLang's own names, so it is left out."""
         return int(self._backend.batch_exists(self._names(hashes)))
@@ -111,21 +114,21 @@ class SealedStorage:
             return
         target = torch.empty(size, dtype=torch.uint8)
         for name in names:
-            try:
-                yield self._backend.get(name, target)
-            except OSError as error:
-                if error.errno is not None:  # the system's, and no sign of damage
-                    raise
-                raise DamagedPageError("a stored page has the wrong length") from None
+            with contextlib.suppress(FileNotFoundError):
+                if self._file_of(name).stat().st_size != size:
+                    raise DamagedPageError("a stored page has the wrong length")
+            yield self._backend.get(name, target)
+
+    def _file_of(self, name: str) -> Path:
+        return Path(self._backend.file_path, f"{self._backend._get_suffixed_key(name)}.bin")
 
     def _discard(self, name: str) -> None:
         """The file backend never overwrites, so a damaged page would block all after it for good."""
         if isinstance(self._backend, HiCacheFile):
-            stem = self._backend._get_suffixed_key(name)
             with contextlib.suppress(OSError):
-                Path(self._backend.file_path, f"{stem}.bin").unlink()
+                self._file_of(name).unlink()
             if self._backend.metadata_cache is not None:
-                self._backend.metadata_cache.remove(stem)
+                self._backend.metadata_cache.remove(self._backend._get_suffixed_key(name))
 
     def _names(self, hashes: Sequence[str]) -> list[str]:
         return [self._keyring.mac("stored page", self._context, bytes.fromhex(h)).hex() for h in hashes]
