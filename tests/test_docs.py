@@ -93,7 +93,8 @@ def test_the_readmes_walk_through_works(tmp_path):
         assert server.poll() is None, (tmp_path / "log").read_text()
         assert run(sys.executable, "-c", *blocks(text, "python")).strip()
         added, audited, purged = (run("sh", "-c", line) for line in operate)
-        assert "initech" in added and "isolated" in audited.lower() and '"ok": true' in purged
+        assert added.startswith("kvg_") and "initech" in run("kvguard", "tenant", "list")
+        assert "isolated" in audited.lower() and '"ok": true' in purged
     finally:
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
