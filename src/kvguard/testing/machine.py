@@ -46,7 +46,7 @@ def state_machine(policy: Policy, faults: bool = True, guarded: bool = True) -> 
             self.rig = rig_for(policy, cast, guarded, page_size=page_size)
             self.unjudged: list[Any] = []
             self.fault: tuple[str, int] | None = None
-            self.ever_faulted = self.unhealed = False
+            self.ever_faulted = self.unhealed = self.unseen = False
 
         @rule(place=_PICK, prompt=strategies.prompts(), checkpoint=st.booleans())
         def prefill(self, place: int, prompt: list[int], checkpoint: bool) -> None:
@@ -109,9 +109,14 @@ def state_machine(policy: Policy, faults: bool = True, guarded: bool = True) -> 
             self.deliver()
             while self.rig.running:
                 self.rig.finish(self.rig.running[0])
+            if self.unseen and guarded:
+                # A row that goes wrong after its last gate is cached as it is. That shows only when the
+                # entry is adopted or evicted, so here it is evicted.
+                self.rig.between_steps()
+                self.rig.cache.make_room(strategies.POOL_TOKENS)
             self.rig.between_steps()
             self.rig.between_steps()  # a public prefix may have been computed anew
-            self.unhealed = False
+            self.unhealed = self.unseen = False
 
         @invariant()
         def every_page_is_in_one_place(self) -> None:
@@ -144,6 +149,7 @@ def state_machine(policy: Policy, faults: bool = True, guarded: bool = True) -> 
             self.rig.forward(req, slots)
             if fault is not None and fault[0] == "row after gate":
                 _strike(self.rig, req, slots, "another's page", fault[1])
+                self.unseen = True
             self.unjudged.append(req)
             return True
 
