@@ -22,6 +22,7 @@ test-long: .venv/models .venv/deployments
 
 test-sglang-1: .venv/models $(SGLANG_1)
 	PYTHONPATH=$(abspath $(SGLANG_1)) $(PYTEST) -m "not long" tests/server tests/properties tests/front
+	PYTHONPATH=$(abspath $(SGLANG_1)) $(BIN)/pytest -q tests/deployments/test_hicache_races.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

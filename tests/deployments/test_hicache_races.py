@@ -30,6 +30,7 @@ from kvguard.sglang.hicache.host_pages import HostPages
 from kvguard.sglang.hicache.radix_cache import TieredRadixCache
 from kvguard.sglang.hicache.storage import context_of
 from kvguard.sglang.scheduler import backend
+from kvguard.sglang.versions import IS_1_0
 from kvguard.testing.host_faults import host_census
 from kvguard_kernels.tags import Kind
 
@@ -235,10 +236,13 @@ def test_the_host_copy_of_a_spoiled_node_is_zeroed(start):
     assert host_census(rig.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
 
 
-def test_a_purge_during_a_backup_keeps_it_from_storage(start, stored):
+@pytest.mark.parametrize("state", ["ongoing_write_through", *(["queued_backups"] if IS_1_0 else [])])
+def test_a_purge_during_a_backup_keeps_it_from_storage(start, stored, state):
     rig = start()
     rig.serve(ACME, PROMPT)
-    assert rig.cache.ongoing_write_through
+    if IS_1_0 and state == "ongoing_write_through":
+        rig.cache.flush_pending_backups()
+    assert getattr(rig.cache, state)
     rig.cache.purge([ACME.share])
     assert_nothing_is_kept(rig, stored)
 
@@ -292,12 +296,24 @@ CONTEXT = (
     b'"model_path":"org/model","page_bytes":512,"page_size":4,"quantization":null,'
     b'"quantization_param_path":null,"revision":null,"shard":[0,1],"weight_version":"default"}'
 )
-STORED_PAGES = Path(__file__).parent / "hicache_format1"
+STORED_PAGES = {
+    file.name.partition("_")[0]: file.read_bytes()
+    for file in sorted((Path(__file__).parent / "hicache_format1").iterdir())
+}
+
+
+def file_of(name, dtype="bfloat16"):
+    """The name is kvguard's. What follows it is the file backend's, and depends on SGLang's version."""
+    return f"{name}_model-dtype_{dtype}_0_1.bin" if IS_1_0 else f"{name}_model_0_1.bin"
+
+
+def put(stored, pages, dtype="bfloat16"):
+    for name, content in pages.items():
+        (stored / file_of(name, dtype)).write_bytes(content)
 
 
 def test_pages_stored_in_format_1_still_load(start, stored):
-    for file in STORED_PAGES.iterdir():
-        (stored / file.name).write_bytes(file.read_bytes())
+    put(stored, STORED_PAGES)
     rig = start()
     assert context_of(MODEL.get, rig.cache.cache_controller) == CONTEXT
     assert rig.load() == 16
@@ -317,7 +333,7 @@ def test_storage_sees_neither_sglang_s_names_nor_the_pages(start, stored):
     for page_hash in node.hash_value:
         fields = (b"kvguard/v1", b"stored page", CONTEXT, bytes.fromhex(page_hash))
         name = hmac.digest(key, b"".join(len(f).to_bytes(8, "big") + f for f in fields), "sha256").hex()
-        content = (stored / f"{name}_model_0_1.bin").read_bytes()
+        content = (stored / file_of(name)).read_bytes()
         assert (content[0], len(content)) == (1, 512 + 41)
         assert torch.full((4,), MARK, dtype=torch.bfloat16).view(torch.uint8).numpy().tobytes() not in content
 
@@ -328,17 +344,15 @@ def test_storage_sees_neither_sglang_s_names_nor_the_pages(start, stored):
     ids=["weights", "format"],
 )
 def test_another_model_or_kv_format_under_the_same_served_name_misses(start, stored, change):
-    for file in STORED_PAGES.iterdir():
-        (stored / file.name).write_bytes(file.read_bytes())
+    for dtype in ("bfloat16", "float16"):  # so that it is not the backend's part of the name that misses
+        put(stored, STORED_PAGES, dtype)
     rig = start(**change)
     assert rig.load() == 0
     assert rig.cache.storage_rejects() == 0
 
 
 def test_two_files_that_change_places_are_a_counted_miss(start, stored):
-    files = sorted(STORED_PAGES.iterdir())
-    for file, other in zip(files, reversed(files), strict=True):
-        (stored / file.name).write_bytes(other.read_bytes())
+    put(stored, dict(zip(STORED_PAGES, reversed(STORED_PAGES.values()), strict=True)))
     rig = start()
     assert rig.load() == 0
     assert rig.cache.storage_rejects() == 1

@@ -6,9 +6,9 @@ _PAGE = """# Support
 
 kvguard is tested with SGLang 0.5.23 and 1.0.1, and refuses any other version. To run one anyway, pass
 `make test-all` with it, then set `KVGUARD_ALLOW_UNTESTED_SGLANG` to its exact number. On 1.0.1, CI runs the
-quick tests of the server, the front and the properties. The long ones run there with
-`PYTHONPATH=$PWD/.venv/sglang-1.0.1`, except `test_hicache_races.py`, which expects 0.5's file names and
-timing. INT4 weights and fused attention for MLA are untested on 1.0.1.
+quick tests of the server, the front and the properties, and HiCache's races and stored format. The tests of
+the other deployments and of fused attention pass there too, with `PYTHONPATH=$PWD/.venv/sglang-1.0.1`, but
+CI has no time for them.
 
 Every test below ran on a CPU, on tiny random models. None ran on a GPU, so none covers CUDA graphs or the
 FlashAttention and FlashInfer backends. [Disaggregation](disaggregation.md) and [HiCache](hicache.md) have
