@@ -21,6 +21,7 @@ _TABLES: dict[str, type[schema.Table]] = {
     "gateway": schema.GatewayTable,
     "public_prefixes": schema.PrefixTable,
     "guard": schema.GuardTable,
+    "limits": schema.LimitsTable,
 }
 _CAUSES = {
     "missing": "is required",
@@ -28,6 +29,7 @@ _CAUSES = {
     "dict_type": "must be a table",
     "list_type": "must be a list, in square brackets",
     "int_type": "must be a whole number",
+    "float_type": "must be a number",
     "bool_type": "must be true or false",
     "string_type": "must be text, in quotes",
     "string_too_short": "cannot be empty",

@@ -16,7 +16,7 @@ from kvguard.policy.keys import Caller, index_keys, key_digest
 from kvguard.policy.namespace import Namespace
 from kvguard.policy.parsing import parse
 from kvguard.policy.reading import blame, collector_paused, decode, read_bytes, read_secret
-from kvguard.policy.schema import Document, GuardTable
+from kvguard.policy.schema import DefaultsTable, Document, GuardTable, LimitsTable
 from kvguard.policy.tenants import CacheSettings, Roster, Tenant, split_share
 from kvguard.policy.values import SettingError, fold, read_name
 
@@ -44,6 +44,7 @@ class Policy:
     identity_hook: str | None = field(repr=False)
     public_prefixes: tuple[PublicPrefix, ...] = field(repr=False)
     guard: GuardTable = field(repr=False)
+    limits: LimitsTable = field(repr=False)
     keyring: Keyring = field(repr=False)
     _roster: Roster = field(repr=False)
     _keys: dict[str, tuple[Caller, float]] = field(repr=False)
@@ -71,6 +72,7 @@ class Policy:
                 identity_hook=document.gateway.identity_hook,
                 public_prefixes=_public_prefixes(document),
                 guard=document.guard,
+                limits=document.limits,
                 _roster=Roster(document),
                 _keys=index_keys(document),
                 keyring=Keyring(read_secret(secret_path)),
@@ -99,6 +101,11 @@ class Policy:
     def unlisted_settings(self) -> CacheSettings | None:
         """None unless the gateway may name tenants that the policy does not list."""
         return self._roster.unlisted_settings
+
+    @property
+    def defaults(self) -> DefaultsTable:
+        """As written: what it leaves out is None. These are the settings of unlisted tenants."""
+        return self._roster.defaults
 
     def authenticate(self, key: str, now: float | None = None) -> Caller | None:
         """None for an unknown or expired key. A suspended tenant's key is still recognised."""

@@ -3,13 +3,23 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
 
 from kvguard.policy.namespace import Scope
 from kvguard.policy.values import read_digest, read_duration, read_moment, read_name
 
 VERSION = 1
 MAX_TENANTS = 100_000
+
+_URL_PREFIX = re.compile(r"https?://[^/\s]|file:///")
 
 
 def _read_ttl(value: object) -> float | None:
@@ -26,6 +36,14 @@ def _read_path(text: str) -> str:
     if not text or "\0" in text:
         raise ValueError("must be the path of a file")
     return text
+
+
+def _read_media(value: object) -> object:
+    if value in ("any", "inline"):
+        return value
+    if isinstance(value, list) and all(isinstance(url, str) and _URL_PREFIX.match(url) for url in value):
+        return tuple(value)
+    raise ValueError('must be "any", "inline" or a list of URL prefixes such as "https://cdn.example.com/"')
 
 
 Name = Annotated[str, AfterValidator(read_name)]
@@ -57,6 +75,9 @@ class CacheTable(Table):
 
 class DefaultsTable(CacheTable):
     max_running_requests: Limit | None = None
+    max_running_tokens: Limit | None = None
+    max_sessions: Count | None = None
+    weight: Annotated[float, Field(ge=0.001, le=1_000_000)] | None = None
     lora_adapters: list[Text] | None = None
 
 
@@ -96,6 +117,11 @@ class GuardTable(Table):
     scrub: bool = True
 
 
+class LimitsTable(Table):
+    max_body_bytes: Annotated[int, Field(ge=1024, lt=2**63)] = 128 * 2**20
+    media: Annotated[Literal["any", "inline"] | tuple[str, ...], PlainValidator(_read_media)] = "any"
+
+
 class Document(Table):
     version: int
     secret_file: FilePath | None = None
@@ -108,3 +134,4 @@ class Document(Table):
     gateway: GatewayTable = GatewayTable()
     public_prefixes: list[PrefixTable] = []
     guard: GuardTable = GuardTable()
+    limits: LimitsTable = LimitsTable()

@@ -9,6 +9,9 @@ from kvguard.policy.namespace import Scope
 from kvguard.policy.schema import CacheTable, DefaultsTable, Document, GroupTable, TenantTable
 from kvguard.policy.values import SettingError, fold, read_name, setting_path
 
+DEFAULT_WEIGHT = 1.0
+DEFAULT_MAX_SESSIONS = 1000
+
 _CACHE_SETTINGS = frozenset(CacheTable.model_fields)
 
 
@@ -32,6 +35,9 @@ class Tenant:
     max_running_requests: int | None
     lora_adapters: frozenset[str]
     settings: CacheSettings
+    weight: float = DEFAULT_WEIGHT
+    max_running_tokens: int | None = None
+    max_sessions: int = DEFAULT_MAX_SESSIONS
 
 
 def share_name(kind: Literal["tenant", "group", "unlisted"], epoch: int, id: str) -> str:
@@ -52,7 +58,7 @@ class Roster:
         self.group_shares: dict[str, str] = {}
         self.shares: dict[str, CacheSettings] = {}
         self.members: dict[str, list[str]] = {}
-        self._defaults = document.defaults
+        self.defaults = document.defaults
         self._default_adapters = frozenset(document.defaults.lora_adapters or ())
         self._default_settings = _apply(CacheSettings(), document.defaults, ("defaults",))
         self._folded_names = frozenset(map(fold, (*document.tenants, *document.groups)))
@@ -86,9 +92,12 @@ class Roster:
             share=share_name("unlisted", self._unlisted_epoch, name),
             group=None,
             suspended=False,
-            max_running_requests=self._defaults.max_running_requests,
+            max_running_requests=self.defaults.max_running_requests,
             lora_adapters=self._default_adapters,
             settings=self.unlisted_settings,
+            weight=self.defaults.weight or DEFAULT_WEIGHT,
+            max_running_tokens=self.defaults.max_running_tokens,
+            max_sessions=self._max_sessions(self.defaults),
         )
 
     def _admit_unlisted(self, document: Document) -> CacheSettings | None:
@@ -127,10 +136,17 @@ class Roster:
             share=share,
             group=table.group,
             suspended=table.suspended,
-            max_running_requests=table.max_running_requests or self._defaults.max_running_requests,
+            max_running_requests=table.max_running_requests or self.defaults.max_running_requests,
             lora_adapters=self._adapters(table),
             settings=self.shares[share],
+            weight=table.weight or self.defaults.weight or DEFAULT_WEIGHT,
+            max_running_tokens=table.max_running_tokens or self.defaults.max_running_tokens,
+            max_sessions=self._max_sessions(table),
         )
+
+    def _max_sessions(self, table: DefaultsTable) -> int:
+        written = self.defaults.max_sessions if table.max_sessions is None else table.max_sessions
+        return DEFAULT_MAX_SESSIONS if written is None else written
 
     def _adapters(self, table: DefaultsTable) -> frozenset[str]:
         return self._default_adapters if table.lora_adapters is None else frozenset(table.lora_adapters)

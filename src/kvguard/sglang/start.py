@@ -6,10 +6,17 @@ from typing import Any
 from kvguard.policy import Policy
 from kvguard.sglang import features, versions
 from kvguard.sglang.front.hooks import HOOKS as FRONT_HOOKS
+from kvguard.sglang.front.logs import HOOKS as LOG_HOOKS
+from kvguard.sglang.front.media import HOOKS as MEDIA_HOOKS
+from kvguard.sglang.front.sessions import HOOKS as SESSION_HOOKS
 from kvguard.sglang.hicache.hooks import HOOKS as HICACHE_HOOKS
 from kvguard.sglang.hooks import Hook, attach, verify
 from kvguard.sglang.scheduler.disaggregation.hooks import HOOKS as DISAGGREGATION_HOOKS
+from kvguard.sglang.scheduler.fairness import HOOKS as FAIRNESS_HOOKS
+from kvguard.sglang.scheduler.grammars import HOOKS as GRAMMAR_HOOKS
 from kvguard.sglang.scheduler.hooks import HOOKS as SCHEDULER_HOOKS
+from kvguard.sglang.scheduler.outputs import HOOKS as OUTPUT_HOOKS
+from kvguard.sglang.scheduler.patterns import HOOKS as PATTERN_HOOKS
 
 
 def attach_all() -> None:
@@ -41,6 +48,13 @@ def _init_scheduler(original: Hook, scheduler: Any, server_args: Any, *args: Any
 _ALL: tuple[dict[str, Hook], ...] = (
     FRONT_HOOKS,
     SCHEDULER_HOOKS,
+    OUTPUT_HOOKS,
+    FAIRNESS_HOOKS,
+    PATTERN_HOOKS,
+    GRAMMAR_HOOKS,
+    MEDIA_HOOKS,
+    LOG_HOOKS,
+    SESSION_HOOKS,
     HICACHE_HOOKS,
     DISAGGREGATION_HOOKS,
     {

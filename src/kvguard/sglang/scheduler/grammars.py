@@ -1,0 +1,3 @@
+from kvguard.sglang.hooks import Hook
+
+HOOKS: dict[str, Hook] = {}
