@@ -1,0 +1,1 @@
+"""Rules for serving tenants' requests that need neither torch nor SGLang."""
