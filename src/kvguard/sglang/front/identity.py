@@ -31,6 +31,8 @@ class Visit:
     """Kept so that a reload can tell whether it was revoked."""
     route: "Route | None" = None
     """None in an Engine."""
+    cache_salt: str | None = None
+    """From the request's body, for the routes that do not pass it on."""
     refusal: "Refusal | None" = None
     """Once set, nothing more is sent to the scheduler or to the client."""
     purged: bool = False
