@@ -10,7 +10,7 @@ from sglang.srt.entrypoints.openai.serving_responses import OpenAIServingRespons
 from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput, SessionParams
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from kvguard.sglang.front import fields
+from kvguard.sglang.front import fields, ranges
 from kvguard.sglang.front.refusals import Refusal
 from kvguard.sglang.front.routes import ROUTES, find_route
 from kvguard.sglang.versions import RESPONSE_STORES
@@ -33,9 +33,22 @@ def test_every_request_field_is_classified():
         field.name for kind in (GenerateReqInput, EmbeddingReqInput) for field in dataclasses.fields(kind)
     }
     assert live - fields.CLASSIFIED == set()
-    assert set(SamplingParams.__struct_fields__) - fields.SAMPLING_PASSED == fields.SAMPLING_REFUSED
-    keyed, own = {"id", "rid"}, {"offset", "replace", "drop_previous_output", "share_history"}
-    assert set(SessionParams.__struct_fields__) <= keyed | own
+
+
+def test_every_field_that_gets_through_has_a_range():
+    rules = ranges.Ranges(100)
+    through = fields.PASSED | fields.GUARDED | fields.DISAGGREGATED
+    assert through == rules.per_prompt.keys() | rules.per_request.keys() | ranges.CHECKED_ELSEWHERE
+    # With SGLang's working state, a client could skip its validation.
+    internal = {
+        "is_normalized",
+        "stop_strs",
+        "stop_regex_strs",
+        "stop_str_max_len",
+        "stop_regex_max_len",
+    }
+    assert set(SamplingParams.__struct_fields__) ^ rules.sampling.keys() == internal
+    assert set(SessionParams.__struct_fields__) == rules.session.keys()
 
 
 def test_a_field_that_sglang_adds_starts_closed():

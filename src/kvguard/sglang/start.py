@@ -5,6 +5,7 @@ from typing import Any
 
 from kvguard.policy import Policy
 from kvguard.sglang import features, versions
+from kvguard.sglang.front.admission import HOOKS as ADMISSION_HOOKS
 from kvguard.sglang.front.hooks import HOOKS as FRONT_HOOKS
 from kvguard.sglang.front.logs import HOOKS as LOG_HOOKS
 from kvguard.sglang.front.media import HOOKS as MEDIA_HOOKS
@@ -47,6 +48,7 @@ def _init_scheduler(original: Hook, scheduler: Any, server_args: Any, *args: Any
 
 _ALL: tuple[dict[str, Hook], ...] = (
     FRONT_HOOKS,
+    ADMISSION_HOOKS,
     SCHEDULER_HOOKS,
     OUTPUT_HOOKS,
     FAIRNESS_HOOKS,

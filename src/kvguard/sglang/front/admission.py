@@ -4,7 +4,12 @@ The salt and the ticket go on the tokenized request alone. SGLang logs, dumps an
 as it was before tokenizing, so none of those can hold them.
 """
 
+import asyncio
+import functools
 import hashlib
+import logging
+import time
+import traceback
 from collections.abc import AsyncGenerator, Callable
 from contextvars import ContextVar
 from typing import Any
@@ -12,16 +17,25 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from kvguard.policy.keyring import utf8
-from kvguard.sglang.front.fields import check_token_ids, screen
+from kvguard.sglang.front.costs import Costs, check_options
+from kvguard.sglang.front.fields import name_the_field, screen
 from kvguard.sglang.front.handles import Handles, current_visit, key_room
 from kvguard.sglang.front.identity import ACTING_FOR, Named, Visit
 from kvguard.sglang.front.limits import Lease
+from kvguard.sglang.front.ranges import Ranges, check_token_ids
 from kvguard.sglang.front.refusals import Refusal
 from kvguard.sglang.front.state import Front
 from kvguard.sglang.front.usage import label
+from kvguard.sglang.hooks import Hook
 from kvguard.sglang.names import TICKET, VIOLATION
 
 _ADMISSION: ContextVar["Admission | None"] = ContextVar("kvguard_admission", default=None)
+_TURN_SECONDS = 0.005
+_MISREADINGS = (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError)
+"""What SGLang raises, in place of a ValueError, for fields that are each in range but do not fit together."""
+
+_ranges = functools.cache(Ranges)
+logger = logging.getLogger(__name__)
 
 
 class Admission:
@@ -33,6 +47,8 @@ class Admission:
         self._label = "" if visit.tenant is None else label(visit.tenant)
         self._rids: list[str] = []
         self._lease: Lease | None = None
+        self._costs = Costs()
+        self._busy_since = time.monotonic()
 
     def check(self) -> None:
         self.proceed()
@@ -41,7 +57,9 @@ class Admission:
         manager, route = self.front.manager, self.visit.route
         disaggregated = manager.disaggregation_mode.value != "null"
         screen(self.obj, raw=route is not None and route.raw, disaggregated=disaggregated)
-        check_token_ids(self.obj.input_ids, manager.model_config.vocab_size)
+        check_options(self.obj, _ranges(manager.model_config.vocab_size).check(self.obj))
+        if hasattr(self.obj, "stream") and not manager.is_generation:
+            raise Refusal("bad_request", "this is an embedding model, which cannot generate")
         adapters = self.obj.lora_path
         for adapter in adapters if isinstance(adapters, list) else [adapters or None]:
             # SGLang's own error for an unknown adapter lists everybody's.
@@ -78,7 +96,7 @@ class Admission:
     def stamp(self, item: Any, tokenized: Any) -> None:
         self.proceed()
         keyring = self.front.policy.keyring
-        client_salt = getattr(item, "cache_salt", None)
+        client_salt = getattr(item, "cache_salt", None) or self.visit.cache_salt
         salt, ticket = self.front.tickets.issue(self.visit.tenant, self.visit.user, client_salt)
         params = tokenized.sampling_params
         params.custom_params = {**(params.custom_params or {}), TICKET: ticket}
@@ -87,6 +105,9 @@ class Admission:
             tokenized.cache_salt = salt
         if self.visit.tenant is None:
             return
+        _require_prompt(tokenized)
+        samples = getattr(self.obj, "parallel_sample_num", 1)
+        self._costs.add(tokenized, samples, self.front.manager.context_len)
         # A tokenizer may know more tokens than its model. Media processors add markers beyond both.
         if item.input_ids is None and not tokenized.mm_inputs:
             check_token_ids(tokenized.input_ids, self.front.manager.model_config.vocab_size)
@@ -101,6 +122,13 @@ class Admission:
         if tokenized.bootstrap_room is not None:
             room = tokenized.bootstrap_room
             tokenized.bootstrap_room = key_room(keyring, self.visit, client_salt, room)
+
+    async def take_turns(self) -> None:
+        """SGLang tokenizes and sends a whole batch without once letting the event loop run."""
+        if time.monotonic() - self._busy_since > _TURN_SECONDS:
+            await asyncio.sleep(0)
+            self._busy_since = time.monotonic()
+            self.proceed()
 
     def deliver(self, output: dict[str, Any]) -> None:
         """Give an output the client's own ids back, and count it."""
@@ -162,6 +190,8 @@ async def _generate(
         _ADMISSION.set(admission)
         try:
             output = await anext(outputs, None)
+        except _MISREADINGS as error:
+            raise _misread(error, visit) from None
         finally:
             _ADMISSION.set(None)
         while output is not None:
@@ -205,6 +235,30 @@ def create_tokenized_object(
     return tokenized
 
 
+async def take_turns(original: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
+    await _admission().take_turns()
+    return await original(manager, *args, **kwargs)
+
+
+def _require_prompt(tokenized: Any) -> None:
+    """Only tokenizing tells, since some tokenizers begin with a token of their own.
+
+    A session's history may be the whole prompt, so there the scheduler decides.
+    """
+    session = getattr(tokenized, "session_params", None)
+    if not tokenized.input_ids and (session is None or session.id is None):
+        raise Refusal("field_refused", "the prompt is empty: text or input_ids must hold at least one token")
+
+
+def _misread(error: Exception, visit: Visit) -> Exception:
+    """The error's message may quote the prompt, so only its type and place are told."""
+    if visit.route is None or visit.tenant is None:
+        return error
+    kind, place = type(error).__name__, traceback.extract_tb(error.__traceback__)[-1]
+    logger.error("kvguard: a request was ended by %s at %s:%s", kind, place.filename, place.lineno)
+    return Refusal("bad_request", f"the server could not read this request ({kind})")
+
+
 def _admission() -> Admission:
     if (admission := _ADMISSION.get()) is None:
         raise Refusal("route_closed", "this request did not pass kvguard's admission")
@@ -213,3 +267,11 @@ def _admission() -> Admission:
 
 def _aborted(message: str, status: int) -> Refusal:
     return Refusal("violation" if VIOLATION in message else "aborted", message, status)
+
+
+_MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+HOOKS: dict[str, Hook] = {
+    "sglang.srt.entrypoints.api_contract.generate_contract_error": name_the_field,
+    f"{_MANAGER}._tokenize_one_request": take_turns,
+    f"{_MANAGER}._send_one_request": take_turns,
+}

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 from kvguard.sglang.front.refusals import Refusal
@@ -60,21 +62,8 @@ PASSED = frozenset(
     embedding_add_special_tokens
     """.split()  # noqa: SIM905
 )
-"""These shape only the request's own input and output."""
+"""These shape only the request's own input and output, within the limits that `ranges` sets."""
 CLASSIFIED = frozenset(REFUSED) | DROPPED | COMPUTED | DISAGGREGATED | GUARDED | PASSED
-
-SAMPLING_PASSED = frozenset(
-    """
-    max_new_tokens min_new_tokens stop stop_token_ids stop_regex temperature top_p top_k min_p n
-    frequency_penalty presence_penalty repetition_penalty json_schema regex ebnf ebnf_full_assistant
-    structural_tag ignore_eos skip_special_tokens spaces_between_special_tokens no_stop_trim
-    stream_interval logit_bias sampling_seed watermark custom_params beam_width
-    """.split()  # noqa: SIM905
-)
-SAMPLING_REFUSED = frozenset(
-    {"is_normalized", "stop_strs", "stop_regex_strs", "stop_str_max_len", "stop_regex_max_len"}
-)
-"""SGLang's working state. With these a client could skip its validation."""
 
 
 def screen(obj: Any, *, raw: bool, disaggregated: bool) -> None:
@@ -86,20 +75,20 @@ def screen(obj: Any, *, raw: bool, disaggregated: bool) -> None:
         if values[name] is not default and values[name] != default:
             raise Refusal("field_refused", f"{name} is not allowed on this server: {why}")
     values.update(dropped)
-    given = obj.sampling_params
-    for params in given if isinstance(given, list) else [given or {}]:
-        _screen_sampling(params)
 
 
-def check_token_ids(ids: Any, vocabulary: int) -> None:
-    """For one prompt or a batch. An id beyond the vocabulary would stop the server, or pose as a marker."""
-    try:
-        prompts = [] if ids is None else ids if len(ids) and isinstance(ids[0], list) else [ids]
-        valid = all(min(prompt) >= 0 and max(prompt) < vocabulary for prompt in prompts if len(prompt))
-    except (KeyError, TypeError):
-        valid = False
-    if not valid:
-        raise Refusal("field_refused", f"token ids must be at least 0 and below {vocabulary}")
+def name_the_field(original: Callable[[Any], str | None], body: Any) -> str | None:
+    """`/generate` first checks its body against a schema, whose errors do not say which field is wrong."""
+    if (error := original(body)) is None or not isinstance(body, dict):
+        return error
+    for name in sorted(CLASSIFIED & body.keys()):
+        if original({name: body[name]}) != error:
+            continue
+        if name == "sampling_params" and isinstance(params := body[name], dict):
+            keys = itertools.islice(params, len(CLASSIFIED))
+            name += next((f".{key[:64]}" for key in keys if original({name: {key: params[key]}})), "")
+        return f"{name}: {error}"
+    return error
 
 
 @functools.cache
@@ -122,15 +111,3 @@ def _plan(
 
 def _default(field: dataclasses.Field[object]) -> object:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-
-
-def _screen_sampling(params: object) -> None:
-    if not isinstance(params, dict):
-        raise Refusal("field_refused", "sampling_params must be an object, or a list of objects")
-    if not params.keys() <= SAMPLING_PASSED:
-        name = min(map(str, params.keys() - SAMPLING_PASSED))
-        raise Refusal("field_refused", f"sampling_params cannot hold {name[:64]!r} on this server")
-    if params.get("beam_width") not in (None, 1):
-        raise Refusal("field_refused", "beam search is not allowed on this server: beams share their pages")
-    if not isinstance(params.get("custom_params"), dict | None):
-        raise Refusal("field_refused", "custom_params must be an object")

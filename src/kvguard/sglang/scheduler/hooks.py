@@ -1,38 +1,22 @@
 """Where kvguard attaches to SGLang's scheduler. An exception in any of these stops the server."""
 
 import time
-from http import HTTPStatus
 from typing import Any
 
-from sglang.srt.managers.io_struct import AbortReq, DumperControlReqInput, DumperControlReqOutput
-from sglang.srt.managers.schedule_batch import FINISH_ABORT
+from sglang.srt.managers.io_struct import DumperControlReqInput, DumperControlReqOutput
 from sglang.srt.runtime_context import get_parallel
 
 from kvguard.cache.expiry import TICK_SECONDS
-from kvguard.errors import TicketError
 from kvguard.sglang import control
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.scheduler import commands, incidents, queue, speculation, warmup
+from kvguard.sglang.scheduler import commands, incidents, intake, queue, speculation, top_logprobs, warmup
 from kvguard.sglang.scheduler.admission import admit, open_ticket
-
-
-def _handle_request(original: Hook, scheduler: Any, recv_req: Any, **kwargs: Any) -> None:
-    """Refuse before a session's history, a grammar or media are touched."""
-    try:
-        namespace = open_ticket(scheduler.tree_cache.setup.policy.keyring, recv_req)
-    except TicketError as error:
-        reason = FINISH_ABORT(str(error), HTTPStatus.FORBIDDEN).to_json()
-        refusal = AbortReq(rid=recv_req.rid, finished_reason=reason)
-        scheduler.ipc_channels.send_to_tokenizer.send_output(refusal, recv_req)
-        return
-    if hasattr(recv_req, "cache_salt"):
-        recv_req.cache_salt = namespace.salt
-    original(scheduler, recv_req, **kwargs)
 
 
 def _add_request_to_queue(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
     if not hasattr(req, "kvguard"):
         admit(req, open_ticket(scheduler.tree_cache.setup.policy.keyring, req))
+        intake.disarm(scheduler, req)
     original(scheduler, req, *args, **kwargs)
     if req.kvguard.incident is None:
         queue.fit_or_refuse(scheduler, req)
@@ -120,8 +104,8 @@ def _handle_dumper_control(original: Hook, scheduler: Any, recv_req: Any) -> Any
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 HOOKS: dict[str, Hook] = {
-    f"{_SCHEDULER}.handle_generate_request": _handle_request,
-    f"{_SCHEDULER}.handle_embedding_request": _handle_request,
+    f"{_SCHEDULER}.handle_generate_request": intake.handle_request,
+    f"{_SCHEDULER}.handle_embedding_request": intake.handle_request,
     f"{_SCHEDULER}._add_request_to_queue": _add_request_to_queue,
     f"{_SCHEDULER}.process_input_requests": _process_input_requests,
     f"{_SCHEDULER}.run_batch": _run_batch,
@@ -130,4 +114,5 @@ HOOKS: dict[str, Hook] = {
     f"{_SCHEDULER}._poll_timeout_aborts": _poll_timeout_aborts,
     f"{_SCHEDULER}.handle_dumper_control": _handle_dumper_control,
     **speculation.HOOKS,
+    **top_logprobs.HOOKS,
 }

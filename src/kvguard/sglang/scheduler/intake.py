@@ -1,0 +1,60 @@
+"""Taking a request in. Whatever is wrong with it ends that request, and never the scheduler."""
+
+import logging
+import traceback
+from http import HTTPStatus
+from typing import Any
+
+import torch
+from sglang.srt.managers.io_struct import AbortReq
+from sglang.srt.managers.schedule_batch import FINISH_ABORT
+
+from kvguard.errors import TicketError
+from kvguard.sglang.hooks import Hook
+from kvguard.sglang.scheduler.admission import open_ticket
+
+logger = logging.getLogger(__name__)
+
+# These are the machine's faults. They may strike one rank alone, which must not then go on out of step.
+_FATAL = (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError)
+
+
+def handle_request(original: Hook, scheduler: Any, recv_req: Any, **kwargs: Any) -> None:
+    """The ticket is checked before a session's history, a grammar or media are touched."""
+    try:
+        namespace = open_ticket(scheduler.tree_cache.setup.policy.keyring, recv_req)
+    except TicketError as error:
+        _refuse(scheduler, recv_req, str(error), HTTPStatus.FORBIDDEN)
+        return
+    if hasattr(recv_req, "cache_salt"):
+        recv_req.cache_salt = namespace.salt
+    try:
+        original(scheduler, recv_req, **kwargs)
+    except _FATAL:
+        raise
+    except Exception as error:
+        # The error's message may quote the prompt, so only its type and place are told.
+        kind, place = type(error).__name__, traceback.extract_tb(error.__traceback__)[-1]
+        logger.error("kvguard: a request was ended by %s at %s:%s", kind, place.filename, place.lineno)
+        message = f"The server could not take this request in ({kind})."
+        _refuse(scheduler, recv_req, message, HTTPStatus.BAD_REQUEST)
+        scheduler.abort_request(AbortReq(rid=recv_req.rid))  # it may already be in a queue
+
+
+def disarm(scheduler: Any, req: Any) -> None:
+    """Turn a new request that no batch may hold into one dummy token that ends with an error.
+
+    SGLang reads a row's output at its last token, so a row with none would get its neighbour's.
+    """
+    if not len(req.origin_input_ids):
+        req.set_finish_with_abort("The prompt is empty.")
+    elif not scheduler.is_generation and req.to_finish is None:
+        # SGLang queues an embedding that can never fit the pool, and all behind it wait for ever.
+        if len(req.origin_input_ids) > scheduler.max_req_input_len:
+            req.set_finish_with_abort(f"The prompt is longer than {scheduler.max_req_input_len} tokens.")
+        scheduler.init_req_max_new_tokens(req)
+
+
+def _refuse(scheduler: Any, recv_req: Any, message: str, status: HTTPStatus) -> None:
+    refusal = AbortReq(rid=recv_req.rid, finished_reason=FINISH_ABORT(message, status).to_json())
+    scheduler.ipc_channels.send_to_tokenizer.send_output(refusal, recv_req)
