@@ -18,6 +18,7 @@ from kvguard.errors import KvguardError
 from kvguard.testing.server import Server
 
 FaultKind = Literal[
+    "none",  # nothing is damaged, for `retract` on its own
     "foreign_page",  # the row names `other`'s pages
     "swap",  # two neighbouring pages change places in the row
     "index",  # the row holds `value`

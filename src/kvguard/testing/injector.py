@@ -147,6 +147,8 @@ class _Injector:
         counts = [1] * len(batch.reqs) if batch.forward_mode.is_decode() else batch.extend_lens
         loc_end = sum(counts[: index + 1])
         match fault.kind:
+            case "none":
+                pass
             case "foreign_page":
                 row[at : at + fault.count] = other[at : at + fault.count]
                 page = int(other[at + fault.count - 1]) // size

@@ -55,9 +55,8 @@ def finish_reason(incident: str) -> Any:
 def withhold_output(req: Any, decoding: bool) -> None:
     """End a request with the step whose result SGLang is about to process, and send nothing of that step."""
     req.discard_output_reason = finish_reason(req.kvguard.incident)
-    # These are sent whole, or gathered through the row.
+    # These are sent whole, or gathered through the row. For the sampling mask, see `outputs.masks`.
     req.return_hidden_states = req.return_routed_experts = req.return_indexer_topk = False
-    req.return_sampling_mask = False
     if decoding:
         # Decode ignores the discard and appends its token, but sends only up to `finished_len`.
         req.to_finish = req.discard_output_reason

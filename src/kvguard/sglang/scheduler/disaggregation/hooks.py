@@ -16,6 +16,12 @@ from kvguard.sglang.scheduler import incidents
 from kvguard.sglang.scheduler.disaggregation import manifest
 from kvguard.sglang.scheduler.disaggregation.role import Role
 
+_FIRST_TOKEN_FIELDS = (
+    *("output_token_logprobs_val", "output_token_logprobs_idx"),
+    *("output_top_logprobs_val", "output_top_logprobs_idx"),
+    *("output_token_sampling_mask_len", "output_token_sampling_mask_idx", "output_token_sampling_logprobs"),
+)
+
 
 def _init_disaggregation(original: Hook, scheduler: Any) -> None:
     original(scheduler)
@@ -39,6 +45,14 @@ def _send(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -
         original(scheduler, req, *args, **kwargs)
     elif last:  # any other is ended with its next result
         req.disagg_kv_sender.abort()
+
+
+def _set_buf(original: Hook, buffers: Any, req: Any, *args: Any) -> None:
+    """A row is written as far as a request asks, and read as far as its twin on the decode side does."""
+    for name in _FIRST_TOKEN_FIELDS:
+        if (buffer := getattr(buffers, name)) is not None:
+            buffer[req.metadata_buffer_index] = 0
+    original(buffers, req, *args)
 
 
 def _abort_sender(original: Hook, sender: Any) -> None:
@@ -147,6 +161,7 @@ HOOKS: dict[str, Hook] = {
     f"{_PD}.common.conn.CommonKVSender.abort": _abort_sender,
     f"{_PD}.common.conn.CommonKVManager.is_abort_release_safe": _is_abort_release_safe,
     f"{_PD}.common.conn.CommonKVManager.apply_prefill_status": _apply_prefill_status,
+    f"{_PD}.utils.MetadataBuffers.set_buf": _set_buf,
     f"{_PD}.utils.prepare_abort": _prepare_abort,
     "sglang.srt.mem_cache.common.backup_kv_cache": _backup_kv_cache,
     "sglang.srt.mem_cache.kv_cache_builder.resolve_decode_retraction_backup": _resolve_retraction_backup,

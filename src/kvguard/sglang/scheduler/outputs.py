@@ -1,3 +1,0 @@
-from kvguard.sglang.hooks import Hook
-
-HOOKS: dict[str, Hook] = {}

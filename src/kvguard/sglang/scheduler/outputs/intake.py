@@ -1,0 +1,67 @@
+"""Before a request is queued: settle the options whose meaning would depend on the rest of its batch."""
+
+from typing import Any
+
+from sglang.srt.runtime_context import get_exec
+
+from kvguard.sglang import versions
+from kvguard.sglang.hooks import Hook
+from kvguard.sglang.scheduler.outputs import captures, sampler
+
+
+def _objection(scheduler: Any, req: Any) -> str | None:
+    params = req.sampling_params
+    if not scheduler.is_generation and params.max_new_tokens > 1:
+        return "This server runs an embedding model, which generates no tokens."
+    if req.return_sampling_mask and req.is_prefill_only:
+        return "return_sampling_mask needs max_new_tokens of at least 1."
+    if _reads_outside_its_row(req):
+        return "The prompt is too long to be scored whole."
+    if scheduler.enable_hierarchical_cache and captures.asked_for(req):
+        return (
+            "return_routed_experts and return_indexer_topk are not allowed on this server: "
+            "a page that HiCache loads comes without them."
+        )
+    if params.min_p > 0 and not versions.IS_1_0 and get_exec().deterministic.enable_deterministic_inference:
+        return "min_p cannot be used on a server with --enable-deterministic-inference."
+    return None
+
+
+def _reads_outside_its_row(req: Any) -> bool:
+    """Positions are found before SGLang truncates a prompt, or puts one token in a refused one's place."""
+    positions = (*(req.token_indices_to_pool or ()), *(req.multi_item_delimiter_indices or ()))
+    return not all(0 <= position < len(req.origin_input_ids) for position in positions)
+
+
+def _refuse(req: Any, objection: str) -> None:
+    """A refused request still runs, as a row of one token, so nothing of it may trouble a batch."""
+    if req.to_finish is None and not req.finished():
+        req.set_finish_with_abort(objection)
+    params = req.sampling_params
+    params.max_new_tokens = params.min_new_tokens = 0
+    params.min_p = 0.0
+    req.return_sampling_mask = req.return_routed_experts = req.return_indexer_topk = False
+    req.token_indices_to_pool = req.multi_item_delimiter_indices = None
+
+
+def _settle(scheduler: Any, req: Any) -> None:
+    if not scheduler.is_generation:  # or SGLang ignores the `dimensions` of the whole batch
+        req.sampling_params.max_new_tokens = req.sampling_params.min_new_tokens = 0
+    if req.token_type_ids is not None:  # they are not cut with the prompt
+        req.token_type_ids = req.token_type_ids[: len(req.origin_input_ids)]
+    if req.tokenizer is None:  # one row's `min_new_tokens` asks every row's tokenizer
+        req.tokenizer = scheduler.tokenizer
+    sampler.settle_temperature(req)
+
+
+def _add_request_to_queue(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+    if not req.retracted_stain:
+        if objection := _objection(scheduler, req):
+            _refuse(req, objection)
+        _settle(scheduler, req)
+    original(scheduler, req, *args, **kwargs)
+
+
+HOOKS: dict[str, Hook] = {
+    "sglang.srt.managers.scheduler.Scheduler._add_request_to_queue": _add_request_to_queue
+}

@@ -1,0 +1,70 @@
+"""SGLang samples a whole batch in one way. Each row must come out of it as it would alone."""
+
+import math
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_exec
+
+from kvguard.sglang import versions
+from kvguard.sglang.hooks import Hook
+
+# A logit of either sign stays finite under SGLang's lowest temperature, and decisive under this highest one.
+_MAX_LOGIT = 1e30
+_MAX_TEMPERATURE = 1e20
+
+
+def settle_temperature(req: Any) -> None:
+    """A row that draws nothing has its logprobs divided by its temperature only if a neighbour draws."""
+    params = req.sampling_params
+    draws = params.top_k != 1 and not req.is_prefill_only
+    params.temperature = min(params.temperature, _MAX_TEMPERATURE) if draws else 1.0
+
+
+def _make_finite(logits: torch.Tensor) -> None:
+    """Give every row a distribution: one without stops the batch. With all tokens barred, the first wins."""
+    logits.nan_to_num_(nan=-_MAX_LOGIT, neginf=-math.inf).clamp_(max=_MAX_LOGIT)
+    logits[:, 0].clamp_(min=-_MAX_LOGIT)
+
+
+def _is_shaped(info: Any) -> bool:
+    """Say if some request's bias, penalties or grammar have changed the logits."""
+    if info.logit_bias is not None or info.grammars:
+        return True
+    if versions.IS_1_0:
+        return info.penalties is not None
+    return info.acc_additive_penalties is not None or getattr(
+        info.penalizer_orchestrator, "is_required", False
+    )
+
+
+def _sample(
+    original: Hook,
+    sampler: Any,
+    output: Any,
+    info: Any,
+    return_logprob: bool,
+    top_logprobs_nums: list[int],
+    token_ids_logprobs: list[Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    draws = not (info.facts.all_greedy if versions.IS_1_0 else info.is_all_greedy)
+    # The model's own logits can overflow too, and of the backends only torch's raises at that.
+    if _is_shaped(info) or (draws and get_exec().kernel.sampling_backend == "pytorch"):
+        _make_finite(output.next_token_logits)
+    if (
+        draws
+        and return_logprob
+        and (any(top_logprobs_nums) or any(token_ids_logprobs))
+        and not sampler.enable_deterministic
+        and kwargs.get("logprob_logits") is None
+    ):
+        # Otherwise they are logs of probabilities, which underflow where a greedy batch's logprobs do not.
+        kwargs["logprob_logits"] = output.next_token_logits.clone()
+    return original(
+        sampler, output, info, return_logprob, top_logprobs_nums, token_ids_logprobs, *args, **kwargs
+    )
+
+
+HOOKS: dict[str, Hook] = {"sglang.srt.layers.sampler.Sampler.forward": _sample}
