@@ -20,7 +20,7 @@ from kvguard.serving.threads import TenantThreads
 from kvguard.sglang import placeholders
 from kvguard.sglang.front import media_identity
 from kvguard.sglang.front.admission import Admission, _admission
-from kvguard.sglang.front.fields import check_token_ids
+from kvguard.sglang.front.ranges import check_token_ids
 from kvguard.sglang.front.refusals import Refusal
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.scheduler.admission import open_ticket
