@@ -15,7 +15,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} refused its changed policy file"
-          description: The last good policy still holds, so a revocation may be waiting. /kvguard/status names the cause.
+          description: Only what the file tightens, such as a revoked key, is in force, and a restart may fail. /kvguard/status names the cause.
 
       - alert: KvguardGuardSilent
         expr: kvguard_guard_active == 0

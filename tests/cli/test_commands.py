@@ -1,3 +1,4 @@
+import contextlib
 import io
 import re
 import subprocess
@@ -7,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from kvguard import Policy
-from kvguard.policy import Caller, key_digest
+from kvguard import Policy, PolicyError
+from kvguard.policy import Caller, PolicyWatcher, key_digest
 
 POLICY, SECRET = Path("kvguard.toml"), Path("kvguard.secret")
 
@@ -149,3 +150,44 @@ def test_nothing_heavy_is_imported(keys, arguments, needed, unwanted):
     imported = set(re.findall(r"\| +(\w+)", log))
     assert needed in imported
     assert not imported & {"torch", "sglang", *unwanted}
+
+
+def test_service_settings_are_written_and_shown(kvguard, keys):
+    options = ["--weight", "2.5", "--max-running-tokens", "4000", "--max-sessions", "0"]
+    assert kvguard("tenant", "add", "initech", *options).code == 0
+    report = kvguard("check", "--json").json()
+    assert report["limits"] == {"max_body_bytes": 134217728, "media": "inline"}
+    assert report["tenants"] == kvguard("tenant", "list", "--json").json()
+    shown = [(row["weight"], row["max_running_tokens"], row["max_sessions"]) for row in report["tenants"]]
+    assert shown == [(1, None, 1000), (1, None, 1000), (2.5, 4000, 0)]
+    POLICY.write_text(POLICY.read_text().replace('"inline"', '["https://a.example/Cats"]', 1))
+    assert "media=https://a.example/Cats" in kvguard("check").out
+    assert "weight: must be greater" in kvguard("tenant", "add", "idle", "--weight", "0").err
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    ["scpoe = 'user'", "group = 'none'", "[tenants.twin]\nkeys = ['DIGEST']", "[tenants.half]\nkeys = 7"],
+)
+def test_revoking_and_suspending_work_despite_an_unrelated_mistake(kvguard, keys, mistake):
+    key, watcher = keys["tenants"]["acme"], PolicyWatcher(Policy.load(POLICY), settle=0)
+    POLICY.write_text(f"{POLICY.read_text()}{mistake.replace('DIGEST', key_digest(key))}\n")
+    assert kvguard("tenant", "resume", "globex").code == 2
+    suspended, revoked = kvguard("tenant", "suspend", "globex"), kvguard("key", "revoke", key_digest(key))
+    assert (suspended.code, revoked.code) == (0, 0)
+    assert "none will start until" in suspended.err
+    assert key_digest(key) not in POLICY.read_text()
+    with contextlib.suppress(PolicyError):
+        watcher.poll()
+    assert watcher.policy.authenticate(key) is None
+    assert watcher.policy.tenant("globex").suspended
+    assert watcher.policy.authenticate(keys["admin"])
+
+
+@pytest.mark.parametrize("mistake", ["[tenants.half", "old_keys = ['DIGEST']"])
+def test_a_revocation_that_cannot_be_written_fails_loudly(kvguard, keys, mistake):
+    digest = key_digest(keys["tenants"]["acme"])
+    POLICY.write_text(before := f"{POLICY.read_text()}{mistake.replace('DIGEST', digest)}\n")
+    result = kvguard("key", "revoke", digest)
+    assert (result.code, POLICY.read_text()) == (2, before)
+    assert "Revoked" not in result.err and "by hand" in result.err

@@ -7,7 +7,8 @@ import psutil
 import pytest
 import tomlkit
 
-from kvguard.policy import key_digest
+from kvguard.policy import edits, key_digest
+from kvguard.testing.server import bearer
 
 
 def metric(site, name):
@@ -77,17 +78,118 @@ def test_a_stuck_scheduler_delays_no_revocation(site):
     assert metric(site, "kvguard_guard_active") == 1
 
 
-def test_a_removed_tenants_name_comes_back_empty(site):
+class Belongings:
+    """A stored response, a session and a cached prompt."""
+
+    def __init__(self, site, name, **headers):
+        self.site, self.prompt = site, site.prompt()
+        body = {"model": "tiny", "input": "hello", "max_output_tokens": 16}
+        self.response = site.post("/v1/responses", name, body, **headers).json()["id"]
+        session = {"capacity_of_str_len": 1000, "session_id": "s"}
+        site.post("/open_session", name, session, **headers).raise_for_status()
+        site.hit(name, self.prompt, headers)
+
+    def found_by(self, who, **headers):
+        site, sent = self.site, {name.replace("_", "-"): value for name, value in headers.items()}
+        stored = site.server.http.get(f"/v1/responses/{self.response}", headers=bearer(site.keys[who]) | sent)
+        return [
+            stored.status_code == 200,
+            site.ask(who, "hello", headers, session_params={"id": "s"}).status_code == 200,
+            site.hit(who, self.prompt, headers) > 50,
+        ]
+
+
+@contextlib.contextmanager
+def alert(site, text):
+    """Writes a file in place, which the server must refuse, and then restores the one in force."""
+    before = site.path.read_text()
+    site.path.write_text(text)
+    try:
+        yield site.until(lambda: site.status()["policy"]["error"])
+    finally:
+        site.path.write_text(before)
+        site.until(lambda: site.status()["policy"]["error"] is None)
+
+
+def with_last_tenant(site, name):
+    """The policy's text, in which this tenant's table comes last."""
+    site.document["tenants"] = site.document.pop("tenants")
+    site.document["tenants"][name] = site.document["tenants"].pop(name)
+    return tomlkit.dumps(site.document)
+
+
+def test_a_tenant_that_was_cut_off_gets_its_data_back_and_a_newcomer_to_its_name_none(site):
     name = site.add_tenant()
-    stored = site.post(
-        "/v1/responses", name, {"model": "tiny", "input": "hello", "max_output_tokens": 16}
-    ).json()["id"]
-    assert site.get(f"/v1/responses/{stored}", name).status_code == 200
-    table = site.document["tenants"].pop(name)
+    kept, text = Belongings(site, name), with_last_tenant(site, name)
+    site.path.write_text(text[: text.index(f"[tenants.{name}]")])
+    site.until(lambda: site.ask(name, "hello").status_code == 401)
     site.reload()
+    assert kept.found_by(name) == [True] * 3
+    del site.document["tenants"][name]
+    site.reload()
+    site.document["tenants"][name] = {"keys": [key_digest(site.keys["newcomer"])]}
+    site.reload()
+    assert kept.found_by("newcomer") == [False] * 3
+
+
+def test_a_purge_erases_a_removed_tenant_at_once(site):
+    name = site.add_tenant()
+    kept, table = Belongings(site, name), site.document["tenants"].pop(name)
+    site.reload()
+    receipt = site.post("/kvguard/purge", "admin", {"tenant": name}).raise_for_status().json()
+    assert receipt["replicas"][0]["tiers"]["device"]["zeroed_tokens"] > 50
     site.document["tenants"][name] = table
     site.reload()
-    assert site.get(f"/v1/responses/{stored}", name).status_code == 404
+    assert kept.found_by(name) == [False] * 3
+
+
+def test_a_file_that_ends_early_neither_merges_users_nor_lifts_a_suspension(site):
+    name = site.add_tenant(scope="user")
+    kept, text = Belongings(site, name, X_User_Id="ann"), with_last_tenant(site, name)
+    with alert(site, text[: text.rindex("scope")]) as error:
+        assert f"tenants.{name}.scope" in error
+        assert kept.found_by(name, X_User_Id="bob") == [False] * 3
+        assert kept.found_by(name, X_User_Id="ann") == [True] * 3
+    text = with_last_tenant(site, "paused")
+    with alert(site, text[: text.rindex("suspended")]):
+        assert site.ask("paused", "hello").status_code == 403
+
+
+def test_a_refused_file_is_no_baseline(site):
+    name = site.add_tenant()
+    kept, table = Belongings(site, name), site.document["tenants"][name]
+    greedy = changed(site.document, "tenants", **{name: table | {"epoch": 1, "reserved_tokens": 10**6}})
+    with alert(site, greedy) as error:
+        assert "no room" in error
+    assert kept.found_by(name) == [True] * 3
+    table["keys"] = []
+    site.reload()
+    assert site.ask(name, "hello").status_code == 401
+
+
+def test_a_key_is_revoked_from_a_file_that_needs_a_restart(site):
+    name = site.add_tenant()
+    text = tomlkit.dumps(site.document | {"public_prefixes": [{"name": "p", "text": "hello"}]})
+    with alert(site, text), site.stream(name) as revoked:
+        assert not site.status()["policy_tightened"]
+        edits.revoke_key(site.path, key_digest(site.keys[name]))
+        assert list(revoked)[-1]["error"]["code"] == site.ask(name, "hello").status_code == 401
+        assert site.status()["policy_tightened"]
+    assert site.ask(name, "hello").status_code == 200
+
+
+def test_a_refusal_that_comes_late_has_only_tightened(site):
+    name = site.add_tenant()
+    table = {"keys": [key_digest(site.keys["premature"])], "reserved_tokens": 10**6}
+    try:
+        with stuck_scheduler(site):
+            site.write(changed(site.document, "tenants", **{name: table}))
+            site.until(lambda: site.get("/v1/models", name).status_code == 401)
+            assert site.get("/v1/models", "premature").status_code == 401
+        assert "no room" in site.until(lambda: site.status()["policy"]["error"])
+        assert [site.ask(who, "hello").status_code for who in (name, "premature")] == [401, 401]
+    finally:
+        site.reload()
 
 
 def changed(document, table, **settings):

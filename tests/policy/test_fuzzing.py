@@ -1,6 +1,7 @@
-"""Whatever the file holds, loading gives a usable policy or a PolicyError."""
+"""Whatever the file holds, loading gives a usable policy or a PolicyError, and tightening never fails."""
 
 import contextlib
+import functools
 import tomllib
 from datetime import UTC
 from pathlib import Path
@@ -10,6 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvguard import IdentityError, Policy, PolicyError
+from kvguard.policy.cuts import omissions
+from kvguard.policy.departures import Departures
+from kvguard.policy.tightening import tighten
 
 PATH = Path(__file__).parent / "format1" / "policy.toml"
 CONTENT = PATH.read_bytes()
@@ -53,13 +57,22 @@ def places(node, path=()):
 PLACES = list(places(tomllib.loads(CONTENT.decode())))
 
 
+@functools.cache
+def in_force() -> Policy:
+    return Policy.load(PATH)
+
+
 def loads(content: bytes) -> bool:
+    before, tightened = in_force(), tighten(in_force(), content)
+    assert tightened.keys.keys() <= before.keys.keys() and tightened.shares == before.shares
+    assert all(tightened.tenant(caller.tenant) for caller, _ in tightened.keys.values() if caller.tenant)
     try:
         policy = Policy.from_bytes(content, PATH)
     except PolicyError as error:
         assert all(line.startswith(f"{PATH}: ") for line in str(error).split("\n"))
         assert "0405060708" not in str(error)
         return False
+    assert all("half written" in line for line in omissions(before, before, Departures(), policy))
     for name in policy.tenants:
         with contextlib.suppress(IdentityError):
             namespace = policy.namespace(name, "user")

@@ -67,6 +67,13 @@ BAD = [
     (TENANT + "suspended = 'false'", "tenants.a.suspended: must be true or false"),
     (TENANT + "epoch = -1", "tenants.a.epoch: must be greater than or equal to 0"),
     (TENANT + "epoch = true", "tenants.a.epoch: must be a whole number"),
+    (TENANT + "weight = 0", "tenants.a.weight: must be greater than or equal to 0.001"),
+    (TENANT + "weight = nan", "tenants.a.weight: must be"),
+    (TENANT + "weight = '2'", "tenants.a.weight: must be a number"),
+    (TENANT + "max_running_tokens = 0", "max_running_tokens: must be greater than or equal to 1"),
+    (TENANT + "max_sessions = -1", "max_sessions: must be greater than or equal to 0"),
+    ("[limits]\nmax_body_bytes = '1MB'", "limits.max_body_bytes: must be a whole number"),
+    ("[limits]\nmedia = ['cdn.example.com']", 'limits.media: must be "any", "inline" or a list'),
     (TENANT + "idle_ttl = 'soon'", "tenants.a.idle_ttl: must be a duration"),
     (TENANT + "idle_ttl = '1M'", "tenants.a.idle_ttl: must be a duration"),
     (TENANT + "idle_ttl = nan", "tenants.a.idle_ttl: must be above zero"),
@@ -182,3 +189,22 @@ def test_durations(load, written, seconds):
 def test_expiry_times(load, written):
     policy = load(f"admin_keys = [{{digest = '{DIGEST}', expires = {written}}}]")
     assert policy.keys[DIGEST] == (Caller("admin"), 1893456000)
+
+
+def test_service_settings_come_from_the_tenant_then_the_defaults(load):
+    def settings(tenant):
+        return tenant.weight, tenant.max_running_tokens, tenant.max_sessions
+
+    plain = load(TENANT)
+    assert settings(plain.tenant("a")) == (1, None, 1000)
+    assert dict(plain.limits) == {"max_body_bytes": 134217728, "media": "any"}
+    policy = load(
+        "[defaults]\nweight = 2\nmax_running_tokens = 500\nmax_sessions = 3\n"
+        "[gateway]\nunlisted_tenants = 'defaults'\n"
+        "[limits]\nmax_body_bytes = 2048\nmedia = ['https://cdn.example.com/a']\n"
+        f"{TENANT}[groups.g]\n"
+        "[tenants.b]\nkeys = []\ngroup = 'g'\nweight = 0.5\nmax_running_tokens = 9\nmax_sessions = 0\n"
+    )
+    assert settings(policy.tenant("a")) == settings(policy.tenant("walk-in")) == (2, 500, 3)
+    assert settings(policy.tenant("b")) == (0.5, 9, 0)
+    assert dict(policy.limits) == {"max_body_bytes": 2048, "media": ("https://cdn.example.com/a",)}

@@ -121,7 +121,8 @@ def test_a_half_written_file_that_is_valid_does_not_lift_a_suspension(load, writ
     policy = load(TENANT + "suspended = true\n")
     watcher, hasty = PolicyWatcher(policy), PolicyWatcher(policy, settle=0)
     write(TENANT)
-    assert not hasty.poll().tenant("a").suspended
+    with pytest.raises(PolicyError, match="may be half written"):
+        hasty.poll()
     for clock.now in (0.0, 0.9):
         assert watcher.poll() is None
     write(TENANT + "suspended = true\nepoch = 1\n")

@@ -50,13 +50,18 @@ def _summary(policy: Policy) -> dict[str, Any]:
         "identity_hook": policy.identity_hook,
         "public_prefixes": [prefix.name for prefix in policy.public_prefixes],
         "guard": policy.guard.model_dump(),
+        "limits": dict(policy.limits),
         "event_log": str(policy.event_log or "standard error"),
     }
 
 
 def _flatten(value: object) -> object:
     if isinstance(value, dict):
-        return " ".join(f"{name}={str(part).lower()}" for name, part in value.items() if part is not None)
+        return " ".join(f"{name}={_flatten(part)}" for name, part in value.items() if part is not None)
+    if isinstance(value, tuple):
+        return ",".join(value) or "inline"
+    if isinstance(value, bool):
+        return str(value).lower()
     return value
 
 

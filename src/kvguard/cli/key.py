@@ -11,6 +11,7 @@ import typer
 
 from kvguard.cli.options import DEFAULT_POLICY, AsJson, PolicyPath
 from kvguard.cli.output import print_json, print_table, remark
+from kvguard.cli.tenant import warn_of_mistakes
 from kvguard.policy import Caller, edits, key_digest
 from kvguard.policy.draft import read_document
 from kvguard.policy.keys import Role, index_keys
@@ -79,9 +80,10 @@ def revoke(
     else:
         raise typer.BadParameter("give an id from `kvguard key list`, or - and the key on standard input")
     at = _future(after, "--after")
-    caller = edits.revoke_key(policy, digest, at)
+    caller, mistakes = edits.revoke(policy, digest, at)
     key = f"key {_key_id(digest)} ({caller.tenant or caller.role})"
     remark(f"Revoked {key}." if at is None else f"The {key} expires by {_timestamp(at)}.")
+    warn_of_mistakes(policy, mistakes)
 
 
 def _key_id(digest: str) -> str:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -30,6 +31,9 @@ def add(
     reserved_tokens: Annotated[int | None, typer.Option(help="Never evicted for another tenant.")] = None,
     max_cached_tokens: Annotated[int | None, typer.Option(help="Above this it evicts its own.")] = None,
     max_running_requests: Annotated[int | None, typer.Option(help="Further requests get 429.")] = None,
+    max_running_tokens: Annotated[int | None, typer.Option(help="Further requests wait.")] = None,
+    max_sessions: Annotated[int | None, typer.Option(help="Sessions that it may have open.")] = None,
+    weight: Annotated[float | None, typer.Option(help="Its part of the server while others wait.")] = None,
     policy: PolicyPath = DEFAULT_POLICY,
 ) -> None:
     """Add a tenant, and print its API key once."""
@@ -40,6 +44,9 @@ def add(
         "reserved_tokens": reserved_tokens,
         "max_cached_tokens": max_cached_tokens,
         "max_running_requests": max_running_requests,
+        "max_running_tokens": max_running_tokens,
+        "max_sessions": max_sessions,
+        "weight": weight,
     }
     key = edits.add_tenant(
         policy, name, {what: value for what, value in settings.items() if value is not None}
@@ -58,8 +65,9 @@ def list_tenants(policy: PolicyPath = DEFAULT_POLICY, as_json: AsJson = False) -
 @app.command()
 def suspend(name: Name, policy: PolicyPath = DEFAULT_POLICY) -> None:
     """Refuse a tenant's requests and end its streams. It keeps its keys and its cache."""
-    edits.set_suspended(policy, name, True)
+    mistakes = edits.set_suspended(policy, name, True)
     remark(f"Suspended {name}.")
+    warn_of_mistakes(policy, mistakes)
 
 
 @app.command()
@@ -74,6 +82,12 @@ def remove(name: Name, policy: PolicyPath = DEFAULT_POLICY) -> None:
     """Remove a tenant and its keys. If it is in a group, the group starts again with an empty cache."""
     group = edits.remove_tenant(policy, name)
     remark(f"Removed {name}." if group is None else f"Removed {name}, and raised the epoch of {group}.")
+
+
+def warn_of_mistakes(policy: Path, mistakes: str | None) -> None:
+    if mistakes is not None:
+        remark("warning: running servers take this change, but none will start until these are mended:")
+        remark("\n".join(f"{policy}: {line}" for line in mistakes.split("\n")))
 
 
 def tenant_rows(
@@ -94,6 +108,9 @@ def tenant_rows(
             "max_cached_tokens": tenant.settings.max_cached_tokens,
             "max_running_requests": tenant.max_running_requests,
             "lora_adapters": sorted(tenant.lora_adapters),
+            "max_running_tokens": tenant.max_running_tokens,
+            "max_sessions": tenant.max_sessions,
+            "weight": tenant.weight,
         }
         for tenant in tenants.values()
     ]

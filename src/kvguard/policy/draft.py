@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import secrets
 import stat
@@ -15,9 +16,18 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import AoT, Table
 
+from kvguard.policy.cuts import END_LINE, ends_with_end_line
 from kvguard.policy.keys import index_keys
 from kvguard.policy.parsing import parse_toml, read_tables
-from kvguard.policy.reading import blame, check_size, collector_paused, decode, encoding_of, read_bytes
+from kvguard.policy.reading import (
+    blame,
+    check_size,
+    collector_paused,
+    decode,
+    encoding_of,
+    read_bytes,
+    redact,
+)
 from kvguard.policy.schema import Document
 from kvguard.policy.tenants import Roster
 from kvguard.policy.values import compose
@@ -32,25 +42,32 @@ def read_document(path: Path) -> Document:
 
 
 class Draft:
-    """`document` is the policy as it was read. Paths name tables, from the top of the file.
+    """`document` is the policy as it was when first asked for. Paths name tables, from the top of the file.
 
     Each change is made twice, to the text and to plain data, and the text must then parse to that data.
     So an unusual layout can make an edit fail, but cannot make it land in another tenant's table.
     """
 
     def __init__(self, text: str) -> None:
-        self.text = text
-        self._expected = parse_toml(text)
-        self.document = _validate(self._expected)
+        self.marks_end = ends_with_end_line(text)
+        """Whether the file gets the end line, which has to stay last."""
+        self.text = text.rstrip().removesuffix(END_LINE) if self.marks_end else text
+        self.tables = parse_toml(text)
+        self.mistakes: str | None = None
+        """What keeps the file from loading, after the change."""
+
+    @functools.cached_property
+    def document(self) -> Document:
+        return _validate(self.tables)
 
     def change(self, path: tuple[str, ...], edit: Callable[[Any], object]) -> None:
         """Calls `edit` with the table at `path`."""
         with self._layout(path) as layout:
-            for root in (self._expected, layout):
+            for root in (self.tables, layout):
                 edit(_descend(root, path))
 
     def add_table(self, path: tuple[str, ...], settings: dict[str, Any]) -> None:
-        parent = self._expected
+        parent = self.tables
         for name in path[:-1]:
             parent = parent.setdefault(name, {})
         parent[path[-1]] = settings
@@ -61,25 +78,32 @@ class Draft:
             parent = _descend(layout, path[:-1])
             name = _spelling(parent, path[-1])
             _hollow(parent, name)
-        del _descend(self._expected, path[:-1])[name]
+        del _descend(self.tables, path[:-1])[name]
 
     def remove_item(self, path: tuple[str, ...], setting: str, index: int) -> None:
         with self._layout(path) as layout:
             _hollow(_descend(layout, path)[setting], index)
-        remaining = _descend(self._expected, path)[setting]
+        remaining = _descend(self.tables, path)[setting]
         del remaining[index]
         # A list that is written as [[tables]] vanishes with the last of them.
         if not remaining:
             self.change(path, lambda table: table.setdefault(setting, []))
 
-    def verify(self) -> None:
+    def verify(self, despite_mistakes: bool) -> None:
+        if self.marks_end:
+            self.text = self.text.rstrip() + f"\n\n{END_LINE}\n"
         try:
             written = tomllib.loads(self.text)
         except ValueError:
             raise ValueError(_UNEDITABLE) from None
-        if {"tenants": {}} | written != {"tenants": {}} | self._expected:
+        if {"tenants": {}} | written != {"tenants": {}} | self.tables:
             raise ValueError(_UNEDITABLE)
-        _validate(written)
+        try:
+            _validate(written)
+        except ValueError as error:
+            if not despite_mistakes:
+                raise
+            self.mistakes = redact(str(error))
 
     @contextlib.contextmanager
     def _layout(self, path: tuple[str, ...]) -> Iterator[tomlkit.TOMLDocument]:
@@ -94,25 +118,29 @@ class Draft:
         start = self.text.find(f"\n{_header(path)}") + 1
         end = self.text.find("\n[", start) + 1 or len(self.text)
         with contextlib.suppress(ValueError, StopIteration):
-            if start and _descend(tomllib.loads(self.text[start:end]), path) == _descend(
-                self._expected, path
-            ):
+            if start and _descend(tomllib.loads(self.text[start:end]), path) == _descend(self.tables, path):
                 return start, end
         return 0, len(self.text)
 
 
 @contextlib.contextmanager
-def editing(path: Path) -> Iterator[Draft]:
-    """Keeps the file's encoding, line ends, mode and owner, and writes through a symlink."""
+def editing(path: Path, despite_mistakes: bool = False) -> Iterator[Draft]:
+    """Keeps the file's encoding, line ends, mode and owner, and writes through a symlink.
+
+    An edit that only tightens may be made `despite_mistakes`, since a server takes it from such a file too.
+    """
     with blame(path), _locked(path) as target, collector_paused():
         before = read_bytes(target)
         text = decode(before)
-        draft = Draft(text.replace("\r\n", "\n"))
+        try:
+            draft = Draft(text.replace("\r\n", "\n"))
+        except ValueError as error:
+            raise ValueError(f"{error}\nnothing was changed; mend that, or make the change by hand") from None
         try:
             yield draft
         except TOMLKitError:
             raise ValueError(_UNEDITABLE) from None
-        draft.verify()
+        draft.verify(despite_mistakes)
         line_end = "\r\n" if 2 * text.count("\r\n") > text.count("\n") else "\n"
         mark, encoding = encoding_of(before)
         after = mark + draft.text.replace("\n", line_end).encode(encoding)

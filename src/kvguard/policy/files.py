@@ -26,6 +26,9 @@ metrics_keys = ["{metrics}"]
 
 [defaults]
 scope = "tenant"  # who shares a cache: "tenant", "user" or "request"
+
+[limits]
+media = "inline"  # the server fetches no URL that a tenant names; or "any", or a list of URL prefixes
 """
 _TENANT = """
 [tenants.{name}]

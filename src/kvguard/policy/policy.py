@@ -39,6 +39,7 @@ class Policy:
 
     path: Path
     fingerprint: str
+    content: bytes = field(repr=False)
     secret_path: Path | None = field(repr=False)
     event_log: Path | None = field(repr=False)
     identity_hook: str | None = field(repr=False)
@@ -46,7 +47,7 @@ class Policy:
     guard: GuardTable = field(repr=False)
     limits: LimitsTable = field(repr=False)
     keyring: Keyring = field(repr=False)
-    _roster: Roster = field(repr=False)
+    roster: Roster = field(repr=False)
     _keys: dict[str, tuple[Caller, float]] = field(repr=False)
 
     @classmethod
@@ -67,30 +68,31 @@ class Policy:
             return cls(
                 path=path,
                 fingerprint=fingerprint(content),
+                content=content,
                 secret_path=secret_path,
                 event_log=path.parent / document.event_log if document.event_log else None,
                 identity_hook=document.gateway.identity_hook,
                 public_prefixes=_public_prefixes(document),
                 guard=document.guard,
                 limits=document.limits,
-                _roster=Roster(document),
+                roster=Roster(document),
                 _keys=index_keys(document),
                 keyring=Keyring(read_secret(secret_path)),
             )
 
     @property
     def tenants(self) -> Mapping[str, Tenant]:
-        return MappingProxyType(self._roster.tenants)
+        return MappingProxyType(self.roster.tenants)
 
     @property
     def groups(self) -> Mapping[str, str]:
         """Each group's share."""
-        return MappingProxyType(self._roster.group_shares)
+        return MappingProxyType(self.roster.group_shares)
 
     @property
     def shares(self) -> Mapping[str, CacheSettings]:
         """Every listed share, those of suspended tenants and empty groups too."""
-        return MappingProxyType(self._roster.shares)
+        return MappingProxyType(self.roster.shares)
 
     @property
     def keys(self) -> Mapping[str, tuple[Caller, float]]:
@@ -100,12 +102,12 @@ class Policy:
     @property
     def unlisted_settings(self) -> CacheSettings | None:
         """None unless the gateway may name tenants that the policy does not list."""
-        return self._roster.unlisted_settings
+        return self.roster.unlisted_settings
 
     @property
     def defaults(self) -> DefaultsTable:
         """As written: what it leaves out is None. These are the settings of unlisted tenants."""
-        return self._roster.defaults
+        return self.roster.defaults
 
     def authenticate(self, key: str, now: float | None = None) -> Caller | None:
         """None for an unknown or expired key. A suspended tenant's key is still recognised."""
@@ -115,7 +117,7 @@ class Policy:
 
     def tenant(self, name: str) -> Tenant:
         """Raises IdentityError for a name that is neither listed nor admitted as unlisted."""
-        return self._roster.find(name)
+        return self.roster.find(name)
 
     def namespace(self, tenant: str, user: str | None = None, cache_salt: str | None = None) -> Namespace:
         """`user` counts under user scope only. `cache_salt` is the client's own, and can only narrow."""
@@ -123,19 +125,18 @@ class Policy:
         if found.suspended:
             raise IdentityError("the tenant is suspended")
         client_salt = _client_field("cache_salt", cache_salt)
-        return self.keyring.derive(
-            found.name, found.share, found.settings.scope, _scoped_user(found, user), client_salt
-        )
+        scoped_user = _scoped_user(user, found.settings.scope == "user")
+        return self.keyring.derive(found.name, found.share, found.settings.scope, scoped_user, client_salt)
 
     def handle_holder(self, tenant: str, user: str | None = None) -> str:
         """Whom request, session and response ids belong to: the first argument of `Keyring.handle`."""
         found = self.tenant(tenant)
-        return f"{_scoped_user(found, user).hex()}/{found.identity}"
+        return f"{_scoped_user(user, found.has_users).hex()}/{found.identity}"
 
     def share_of(self, name: str) -> str:
         """The share of a tenant or a group. Raises IdentityError for an unknown name."""
         try:
-            return self._roster.group_shares[read_name(name)]
+            return self.roster.group_shares[read_name(name)]
         except (KeyError, TypeError, ValueError):
             return self.tenant(name).share
 
@@ -143,7 +144,7 @@ class Policy:
         """The names of the tenants that use a share."""
         if share.startswith("unlisted/"):
             return [split_share(share)[2]]
-        return list(self._roster.members.get(share, ()))
+        return list(self.roster.members.get(share, ()))
 
 
 def fingerprint(content: bytes) -> str:
@@ -160,9 +161,9 @@ def _client_field(name: str, value: object) -> bytes:
     return encoded
 
 
-def _scoped_user(tenant: Tenant, user: str | None) -> bytes:
+def _scoped_user(user: str | None, counts: bool) -> bytes:
     encoded = _client_field("the user id", user)
-    if tenant.settings.scope != "user":
+    if not counts:
         return b""
     if not encoded:
         raise IdentityError("this tenant's cache is per user, so a user id (X-User-Id) is required")

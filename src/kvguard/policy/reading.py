@@ -80,6 +80,12 @@ def decode(content: bytes) -> str:
     raise ValueError(f"line {line} is not valid {encoding.upper()}; save the file as UTF-8")
 
 
+def decode_loosely(content: bytes) -> str:
+    """Whatever can be read, with plain line ends. A crash can leave zeros in place of a file's end."""
+    mark, encoding = encoding_of(content)
+    return re.sub("\r\n?", "\n", content[len(mark) :].decode(encoding, "ignore").replace("\0", ""))
+
+
 def read_secret(secret_path: Path | None) -> bytes:
     if SECRET_VARIABLE in os.environ:
         try:

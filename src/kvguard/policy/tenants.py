@@ -2,15 +2,18 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from kvguard.errors import IdentityError
 from kvguard.policy.namespace import Scope
-from kvguard.policy.schema import CacheTable, DefaultsTable, Document, GroupTable, TenantTable
+from kvguard.policy.schema import CacheTable, DefaultsTable, Document, GroupTable, Table, TenantTable
 from kvguard.policy.values import SettingError, fold, read_name, setting_path
 
 DEFAULT_WEIGHT = 1.0
 DEFAULT_MAX_SESSIONS = 1000
+
+Place = tuple[str, ...]
+"""A table's path in the file, such as ("tenants", "acme")."""
 
 _CACHE_SETTINGS = frozenset(CacheTable.model_fields)
 
@@ -38,6 +41,13 @@ class Tenant:
     weight: float = DEFAULT_WEIGHT
     max_running_tokens: int | None = None
     max_sessions: int = DEFAULT_MAX_SESSIONS
+    ids_by_user: bool = False
+    """Set where a tightening has put request scope on top of user scope."""
+
+    @property
+    def has_users(self) -> bool:
+        """Whether request, session and response ids belong to each user and not to the whole tenant."""
+        return self.ids_by_user or self.settings.scope == "user"
 
 
 def share_name(kind: Literal["tenant", "group", "unlisted"], epoch: int, id: str) -> str:
@@ -58,19 +68,39 @@ class Roster:
         self.group_shares: dict[str, str] = {}
         self.shares: dict[str, CacheSettings] = {}
         self.members: dict[str, list[str]] = {}
+        self.written: dict[Place, dict[str, Any]] = {
+            (section,): _written(getattr(document, section)) for section in ("defaults", "gateway", "limits")
+        }
+        """What each table spells out, apart from its keys."""
         self.defaults = document.defaults
         self._default_adapters = frozenset(document.defaults.lora_adapters or ())
         self._default_settings = _apply(CacheSettings(), document.defaults, ("defaults",))
         self._folded_names = frozenset(map(fold, (*document.tenants, *document.groups)))
         self._unlisted_epoch = document.gateway.epoch
         self.unlisted_settings = self._admit_unlisted(document)
+        self.stranger = Tenant(
+            name="",
+            identity="",
+            share="",
+            group=None,
+            suspended=False,
+            max_running_requests=self.defaults.max_running_requests,
+            lora_adapters=self._default_adapters,
+            settings=self._default_settings,
+            weight=self.defaults.weight or DEFAULT_WEIGHT,
+            max_running_tokens=self.defaults.max_running_tokens,
+            max_sessions=self._max_sessions(self.defaults),
+        )
+        """An unlisted tenant, but for its name."""
 
         _check_ids("groups", document.groups)
         _check_ids("tenants", document.tenants)
         for name, group in document.groups.items():
             self.group_shares[name] = self._add_share("group", name, group)
+            self.written["groups", name] = _written(group)
         for name, table in document.tenants.items():
             self._add_tenant(name, table)
+            self.written["tenants", name] = _written(table)
 
     def find(self, name: str) -> Tenant:
         if not isinstance(name, str):
@@ -86,19 +116,8 @@ class Roster:
         # "ACME" must not be a way round the limits or the suspension of "acme".
         if self.unlisted_settings is None or fold(name) in self._folded_names:
             raise IdentityError("unknown tenant")
-        return Tenant(
-            name=name,
-            identity=f"unlisted/{name}",
-            share=share_name("unlisted", self._unlisted_epoch, name),
-            group=None,
-            suspended=False,
-            max_running_requests=self.defaults.max_running_requests,
-            lora_adapters=self._default_adapters,
-            settings=self.unlisted_settings,
-            weight=self.defaults.weight or DEFAULT_WEIGHT,
-            max_running_tokens=self.defaults.max_running_tokens,
-            max_sessions=self._max_sessions(self.defaults),
-        )
+        share = share_name("unlisted", self._unlisted_epoch, name)
+        return dataclasses.replace(self.stranger, name=name, identity=f"unlisted/{name}", share=share)
 
     def _admit_unlisted(self, document: Document) -> CacheSettings | None:
         if document.gateway.unlisted_tenants == "refuse":
@@ -150,6 +169,10 @@ class Roster:
 
     def _adapters(self, table: DefaultsTable) -> frozenset[str]:
         return self._default_adapters if table.lora_adapters is None else frozenset(table.lora_adapters)
+
+
+def _written(table: Table) -> dict[str, Any]:
+    return {name: getattr(table, name) for name in table.model_fields_set if name != "keys"}
 
 
 def _apply(base: CacheSettings, table: CacheTable, path: tuple[str, ...]) -> CacheSettings:

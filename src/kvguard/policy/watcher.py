@@ -1,15 +1,20 @@
 """Notices that a policy file has changed, and decides whether a running server may take the change."""
 
+import itertools
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from kvguard.errors import PolicyError
+from kvguard.policy.cuts import is_plainly_cut, omissions
+from kvguard.policy.departures import Departures
 from kvguard.policy.keyring import Keyring
 from kvguard.policy.policy import Policy, fingerprint
 from kvguard.policy.reading import blame, read_bytes, read_secret
 from kvguard.policy.tenants import split_share
+from kvguard.policy.tightening import tighten
 
 
 class _Stamp(NamedTuple):
@@ -28,37 +33,48 @@ _Stamps = tuple[_Stamp | None, _Stamp | None]
 class PolicyWatcher:
     """Call `poll` about once a second. While nothing changes it costs two `stat` calls.
 
-    The first part of a policy is often a valid and laxer policy, so a file is read only once it has been
-    left alone for `settle` seconds. That also outlasts the granularity of file times.
+    A file is read only once it has been left alone for `settle` seconds, which outlasts most writers
+    and the granularity of file times. `vet` may refuse a changed policy by raising PolicyError.
     """
 
-    def __init__(self, policy: Policy, settle: float = 1.0) -> None:
+    def __init__(
+        self, policy: Policy, settle: float = 1.0, vet: Callable[[Policy], object] = lambda policy: None
+    ) -> None:
+        self.policy = policy
+        """In force: the last file that was taken whole, less what refused files have taken away since."""
         self.failing = False
-        self._policy = policy
-        self._settle = settle
-        self._content = b""
+        self.departures = Departures()
+        self._whole = policy
+        self._settle, self._vet = settle, vet
+        self._offered: Policy | None = None
         self._judged: _Stamps | None = None
         self._seen: _Stamps | None = None
         self._seen_at = 0.0
-        self._retry_at = 0.0
+        self._retry_at = math.inf
         self._last_failure: tuple[str, str] | None = None
-        try:
-            content = read_bytes(policy.path)
-        except (OSError, ValueError):
-            return  # The first poll reports it.
-        if fingerprint(content) == policy.fingerprint:
-            self._content = content
+
+    @property
+    def tightened(self) -> bool:
+        return self.policy is not self._whole
 
     def poll(self) -> Policy | None:
-        """The new policy, or None. Raises PolicyError once for each bad version, and sets `failing`."""
+        """The new policy, or None. Raises PolicyError once for each bad version, and sets `failing`.
+
+        After an error, `policy` has what the bad version tightens.
+        """
+        if (policy := self.offer()) is not None:
+            self.accept(policy)
+        return policy
+
+    def offer(self) -> Policy | None:
+        """As `poll`, but the caller decides: it goes on with `accept` or `refuse`."""
         stamps, started = self._stamps(), time.monotonic()
-        retry = self.failing and started >= self._retry_at
-        if (stamps == self._judged and not retry) or not self._settled(stamps):
+        if (stamps == self._judged and started < self._retry_at) or not self._settled(stamps):
             return None
         content = b""
         try:
-            with blame(self._policy.path):
-                content = read_bytes(self._policy.path)
+            with blame(self._whole.path):
+                content = read_bytes(self._whole.path)
             if self._stamps() != stamps:
                 return None
             policy = self._judge(content)
@@ -68,15 +84,34 @@ class PolicyWatcher:
             failure = (fingerprint(content), str(error))
             if failure == self._last_failure:
                 return None
-            self.failing, self._last_failure = True, failure
+            self.failing, self._last_failure, self._offered = True, failure, None
+            self.take_tightenings(content)
             raise
-        changed = self.failing or policy.fingerprint != self._policy.fingerprint
-        self._policy, self._content, self._judged = policy, content, stamps
-        self.failing, self._last_failure = False, None
-        return policy if changed else None
+        self._judged, self._retry_at, self._last_failure = stamps, math.inf, None
+        if policy is self.policy and not self.failing and self._offered is None:
+            return None
+        self._offered = policy
+        return policy
+
+    def accept(self, policy: Policy) -> None:
+        self._put_in_force(policy)
+        self._whole, self.failing, self._offered = policy, False, None
+
+    def refuse(self, policy: Policy) -> None:
+        self.failing, self._offered = True, None
+        self.take_tightenings(policy.content)
+
+    def take_tightenings(self, content: bytes) -> None:
+        restored = content == self._whole.content
+        self._put_in_force(self._whole if restored else tighten(self.policy, content))
+
+    def _put_in_force(self, policy: Policy) -> None:
+        if policy is not self.policy:
+            self.departures.follow(self.policy, policy, self._whole)
+            self.policy = policy
 
     def _stamps(self) -> _Stamps:
-        return _stamp(self._policy.path), _stamp(self._policy.secret_path)
+        return _stamp(self._whole.path), _stamp(self._whole.secret_path)
 
     def _settled(self, stamps: _Stamps) -> bool:
         if stamps != self._seen:
@@ -88,18 +123,22 @@ class PolicyWatcher:
         return stamps[0] is not None and time.time() - latest / 1e9 >= self._settle
 
     def _judge(self, content: bytes) -> Policy:
-        old = self._policy
-        with blame(old.path):
-            if content == self._content:
-                _check_secret(old, Keyring(read_secret(old.secret_path)))
-                return old
-            if _cut_inside_a_line(content, self._content):
-                raise ValueError("looks half written: it is the last version, cut off inside a line")
-        new = Policy.from_bytes(content, old.path)
-        with blame(old.path):
-            _check_secret(old, new.keyring)
-            if problems := list(_refusals(old, new)):
-                raise ValueError("\n".join(problems[:10]))
+        whole = self._whole
+        with blame(whole.path):
+            if content == whole.content:
+                _check_secret(whole, Keyring(read_secret(whole.secret_path)))
+                return whole
+            if is_plainly_cut(content, whole):
+                raise ValueError("looks half written: it is the start of the last version")
+        new = Policy.from_bytes(content, whole.path)
+        with blame(whole.path):
+            _check_secret(whole, new.keyring)
+            found = itertools.chain(
+                _refusals(whole, new), omissions(self.policy, whole, self.departures, new)
+            )
+            if problems := list(itertools.islice(found, 10)):
+                raise ValueError("\n".join(problems))
+        self._vet(new)
         return new
 
 
@@ -111,11 +150,6 @@ def _stamp(path: Path | None) -> _Stamp | None:
     except OSError:
         return None
     return _Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-def _cut_inside_a_line(content: bytes, last: bytes) -> bool:
-    at_line_end = content.endswith((b"\n", b"\n\0")) or last[len(content) :][:2].lstrip(b"\0")[:1] in b"\r\n"
-    return bool(content) and last.startswith(content) and not at_line_end
 
 
 def _check_secret(old: Policy, keyring: Keyring) -> None:

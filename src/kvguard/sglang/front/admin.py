@@ -1,6 +1,7 @@
 """The operator's routes: status, metrics and purge. The door has checked the key."""
 
 import asyncio
+import contextlib
 import json
 from importlib.metadata import version
 from typing import Any
@@ -11,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvguard.errors import IdentityError
 from kvguard.policy import Tenant
-from kvguard.policy.values import read_name
+from kvguard.policy.values import compose
 from kvguard.sglang import control
 from kvguard.sglang.front.metrics import Readings, render
 from kvguard.sglang.front.refusals import Refusal
@@ -64,8 +65,9 @@ class Admin:
         await asyncio.wait([asking], timeout=STATUS_SECONDS)
         if active := asking.done() and asking.exception() is None and bool(asking.result()):
             self._replicas = asking.result()
-        front = self._front
-        return Readings(front.policy, front.usage.total(), self._replicas, active, self._reloader.error)
+        front, reloader = self._front, self._reloader
+        counts, tightened = front.usage.total(), reloader.watcher.tightened
+        return Readings(front.policy, counts, self._replicas, active, reloader.error, tightened)
 
     async def _stock_metrics(self, scope: Scope, receive: Receive) -> bytes:
         """Empty without --enable-metrics. With no headers it comes as plain text, which ours can follow."""
@@ -82,9 +84,10 @@ class Admin:
     async def _purge(self, body: bytes) -> dict[str, Any]:
         front = self._front
         kind, name = _read_purge(body)
-        share, tenants = self._find(kind, name)
+        shares, tenants = self._find(kind, name)
+        share = shares[0]
         front.erase([tenant.identity for tenant in tenants])
-        purging = self._reloader.spawn(control.purge(front.manager, [share]))
+        purging = self._reloader.spawn(control.purge(front.manager, shares))
         await asyncio.wait([purging], timeout=PURGE_SECONDS)
         front.usage.events.write("purge", **{kind: name}, share=share, confirmed=purging.done())
         if not purging.done():
@@ -95,7 +98,7 @@ class Admin:
             "share": share,
             "cache_shared_by": front.policy.members(share),
             "front": {
-                "tenants": [tenant.name for tenant in tenants],
+                "tenants": list(dict.fromkeys(tenant.name for tenant in tenants)),
                 "ended": ["running requests"],
                 "deleted": ["sessions", "stored responses", "compiled grammars"],
                 "not_covered": [
@@ -107,16 +110,20 @@ class Admin:
             "replicas": purging.result(),
         }
 
-    def _find(self, kind: str, name: str) -> tuple[str, list[Tenant]]:
-        policy = self._front.policy
-        try:
-            if kind == "tenant":
-                tenant = policy.tenant(name)
-                return tenant.share, [tenant]
-            share = policy.groups[read_name(name)]
-        except (IdentityError, KeyError, ValueError):
-            raise Refusal("bad_request", f"the policy in force has no such {kind}", 404) from None
-        return share, [policy.tenant(member) for member in policy.members(share)]
+    def _find(self, kind: str, name: str) -> tuple[list[str], list[Tenant]]:
+        """What goes by this name in the policy, and then what is still kept of any that has left it."""
+        policy, name = self._front.policy, compose(name)
+        shares, tenants = self._reloader.watcher.departures.kept_for(kind, name)
+        if kind == "group" and name in policy.groups:
+            shares.insert(0, policy.groups[name])
+            tenants += [policy.tenant(member) for member in policy.members(shares[0])]
+        elif kind == "tenant":
+            with contextlib.suppress(IdentityError):
+                tenants.append(policy.tenant(name))
+                shares.insert(0, tenants[-1].share)
+        if not shares:
+            raise Refusal("bad_request", f"the policy in force has no such {kind}", 404)
+        return list(dict.fromkeys(shares)), tenants
 
 
 def _read_purge(body: bytes) -> tuple[str, str]:
@@ -155,6 +162,7 @@ def _status(readings: Readings) -> dict[str, Any]:
             "tenants": len(policy.tenants),
             "error": readings.reload_error,
         },
+        "policy_tightened": readings.tightened,
         "guarded": sorted({name for replica in readings.replicas for name in replica["features"]}),
         "given_up": sorted({line for replica in readings.replicas for line in replica["given_up"]}),
         "tenants": tenants,

@@ -21,6 +21,8 @@ class Readings:
     active: bool
     """Whether those replies are fresh."""
     reload_error: str | None
+    tightened: bool = False
+    """Whether part of a file that was not taken whole is in force."""
 
     def counted(self, name: str) -> dict[str, int]:
         return {label: count for (what, label), count in self.counts.items() if what == name}

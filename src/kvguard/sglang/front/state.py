@@ -58,7 +58,7 @@ class Front:
         return visit
 
     def adopt(self, policy: Policy, identity_hook: Callable[..., object] | None, events: EventLog) -> None:
-        """Put a policy in force, and end the visits that it would not have admitted."""
+        """Put a policy in force, and end the visits that it would not have admitted. Erases nothing."""
         old, self.policy, self.identity_hook = self.policy, policy, identity_hook
         self.tickets, self.usage.events = Tickets(policy), events
         for visit in list(self._visits):
@@ -66,8 +66,6 @@ class Front:
                 self._recheck(visit, old)
             except Refusal as refusal:
                 self.end(visit, refusal)
-        kept = {tenant.identity for tenant in policy.tenants.values()}
-        self.erase([tenant.identity for tenant in old.tenants.values() if tenant.identity not in kept])
 
     def end(self, visit: Visit, refusal: Refusal) -> None:
         """The client hears at once, whenever the scheduler gets round to the abort."""

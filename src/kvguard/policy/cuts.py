@@ -1,0 +1,199 @@
+"""Finds what a valid policy file may lack only because its writer stopped early.
+
+A table that another follows is complete. The last table, and any that is missing, may not be.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kvguard.errors import IdentityError
+from kvguard.policy.departures import Departures, digests_by_tenant, is_same
+from kvguard.policy.keys import key_path
+from kvguard.policy.policy import Policy
+from kvguard.policy.reading import decode_loosely
+from kvguard.policy.salvage import dotted_key, read_toml
+from kvguard.policy.schema import CacheTable
+from kvguard.policy.strictness import BUILT_IN, STRICTER
+from kvguard.policy.tenants import Place, Tenant
+from kvguard.policy.values import setting_path
+
+END_LINE = "# end of policy"
+"""As a file's last line, it says that nothing is missing."""
+
+_HEADER = re.compile(r"^[ \t]*\[.*", re.MULTILINE)
+_INLINE_TABLE = re.compile(r"^([^\n=#{]+=)[ \t]*\{", re.MULTILINE)
+_UNFINISHED_NUMBER = re.compile(r"([^=#]+=)[ \t]*[\d._+]+")
+_FROM_THE_GROUP = frozenset({"epoch", *CacheTable.model_fields})
+
+
+def is_plainly_cut(content: bytes, policy: Policy) -> bool:
+    """Whether it is the file in force, up to a point inside a line or before the operator's own keys."""
+    last = policy.content
+    if not content or content == last or not last.startswith(content):
+        return False
+    text = decode_loosely(content)
+    rest = decode_loosely(last)[len(text) :]
+    if not text.endswith("\n") and rest.partition("\n")[0].strip():
+        return True
+    operated = any(caller.role in ("admin", "metrics") for caller, _ in policy.keys.values())
+    return operated and "sha256:" not in text.lower()
+
+
+def ends_with_end_line(text: str) -> bool:
+    return text.rstrip().rpartition("\n")[2].strip() == END_LINE
+
+
+def omissions(old: Policy, whole: Policy, departures: Departures, new: Policy) -> Iterator[str]:
+    """One problem for each thing that `new` leaves out, where that would loosen `old` or erase something."""
+    text, before = decode_loosely(new.content), decode_loosely(whole.content)
+    # An end line that has text after it in the file in force proves nothing.
+    if ends_with_end_line(text) and text.count(END_LINE) > before.count(END_LINE) - ends_with_end_line(
+        before
+    ):
+        return
+    tail = _Tail(text)
+    for place, written in _open_tables(old, departures, new, tail):
+        for setting in sorted(written.keys() - new.roster.written[place].keys()):
+            if _matters(new, place, setting, written[setting]):
+                yield _left_out((*place, setting), "write the value that you want")
+    yield from _lost_expiry(old, new, tail)
+    yield from _unfinished_number(old, new, tail)
+    yield from _back_as_unlisted(old, whole, departures, new)
+
+
+class _Tail:
+    """A valid file's last header, and what follows it."""
+
+    def __init__(self, text: str) -> None:
+        self.header: Place = ()
+        self.text = text
+        for found in reversed(list(_HEADER.finditer(text))):
+            # A line of a long string may look like a header.
+            if (header := dotted_key(found[0])) and read_toml(text[found.start() :]) is not None:
+                self.header, self.text = header, text[found.start() :]
+                break
+        self._inline = {self.place_of(key) for key in _INLINE_TABLE.findall(self.text)}
+
+    def place_of(self, key: str) -> Place:
+        return (*self.header, *(dotted_key(f"{key}0") or ("",)))
+
+    def may_continue(self, place: Place) -> bool:
+        shared = min(len(place), len(self.header))
+        return place[:shared] == self.header[:shared] and self._inline.isdisjoint((place, place[:1]))
+
+
+def _open_tables(
+    old: Policy, departures: Departures, new: Policy, tail: _Tail
+) -> Iterator[tuple[Place, Mapping[str, Any]]]:
+    """Each table that may be unfinished, with what it held before."""
+    places = [place for place in new.roster.written if tail.may_continue(place)]
+    missing = [(name,) for name in ("defaults", "gateway", "limits") if not new.roster.written[name,]]
+    tenants = _Predecessors(old, departures, new) if any(p[0] == "tenants" for p in places) else None
+    groups = {former.group: former.written for former in departures.shares.values()}
+    for place in dict.fromkeys([*places, *missing]):
+        if tenants is not None and place[0] == "tenants":
+            yield place, tenants.written(new.tenants[place[1]])
+        elif place in old.roster.written:
+            yield place, old.roster.written[place]
+        elif place[1] in groups:
+            yield place, groups[place[1]]
+        else:
+            # A new group continues the scopes that its members had.
+            members = [old.tenants[name] for name in new.members(new.groups[place[1]]) if name in old.tenants]
+            for scope in sorted({member.settings.scope for member in members}):
+                yield place, {"scope": scope}
+
+
+class _Predecessors:
+    """Which earlier table a tenant's continues. A cut may have taken its id, and an edit its name or key."""
+
+    def __init__(self, old: Policy, departures: Departures, new: Policy) -> None:
+        self._old, self._new, self._former = old, new, departures.tenants
+        self._digests = digests_by_tenant(new)
+        self._names = {tenant.identity: name for name, tenant in old.tenants.items()}
+        self._former_by_name = {former.tenant.name: former for former in self._former.values()}
+
+    def written(self, tenant: Tenant) -> Mapping[str, Any]:
+        old, digests = self._old, self._digests[tenant.name]
+        names = [self._names.get(tenant.identity), self._names.get(f"unlisted/{tenant.name}")]
+        names += [old.keys[digest][0].tenant for digest in sorted(digests) if digest in old.keys]
+        if "id" not in self._new.roster.written["tenants", tenant.name] and tenant.name in old.tenants:
+            names.append(tenant.name)
+        if name := next(filter(None, names), None):
+            return old.roster.written.get(("tenants", name), {})
+        former = self._former.get(tenant.identity) or self._former_by_name.get(tenant.name)
+        return former.written if former and is_same(former.digests, digests) else {}
+
+
+def _matters(new: Policy, place: Place, setting: str, was: Any) -> bool:
+    written = new.roster.written
+    if place == ("gateway",):
+        return setting == "epoch" and was != 0 and new.unlisted_settings is not None
+    if setting in _FROM_THE_GROUP and "group" in written[place]:
+        return False
+    now = place[1] if setting == "id" else written["defaults",].get(setting, BUILT_IN[setting])
+    if setting == "lora_adapters":
+        return not set(now) <= set(was)
+    if setting == "weight":
+        return bool(now > was)
+    # Under request scope, users have their ids in common.
+    if setting in STRICTER and (setting, was) != ("scope", "user"):
+        return bool(STRICTER[setting](now, was) != now)
+    return bool(now != was)
+
+
+def _lost_expiry(old: Policy, new: Policy, tail: _Tail) -> Iterator[str]:
+    if not tail.header or not tail.header[-1].endswith("keys"):
+        return
+    listed = [digest for digest, (caller, _) in new.keys.items() if key_path(caller) == tail.header]
+    for digest in listed[-1:]:
+        if digest in old.keys and old.keys[digest][1] < new.keys[digest][1] == math.inf:
+            yield _left_out((*tail.header, "expires"), "write a later time")
+
+
+def _unfinished_number(old: Policy, new: Policy, tail: _Tail) -> Iterator[str]:
+    """The first digits of a budget are a smaller budget, which evicts."""
+    if found := _UNFINISHED_NUMBER.fullmatch(tail.text.rpartition("\n")[2]):
+        *table, setting = tail.place_of(found[1])
+        if setting in ("idle_ttl", "max_cached_tokens"):
+            was = old.roster.written.get(tuple(table), {}).get(setting) or math.inf
+            if new.roster.written[tuple(table)][setting] < was:
+                place = setting_path((*table, setting))
+                yield f"{place}: the file ends in this number and may be half written; end the line"
+
+
+def _back_as_unlisted(old: Policy, whole: Policy, departures: Departures, new: Policy) -> Iterator[str]:
+    if new.unlisted_settings is None:
+        return
+    # The others were judged when they left a policy that admitted unlisted tenants.
+    former = [
+        one.tenant
+        for one in departures.tenants.values()
+        if whole.unlisted_settings is None or one.tenant.name in whole.tenants
+    ]
+    for tenant in (*old.tenants.values(), *former):
+        if tenant.name in new.tenants:
+            continue
+        try:
+            unlisted = new.tenant(tenant.name)
+        except IdentityError:
+            continue
+        if _allows_more(unlisted, tenant):
+            yield _left_out(("tenants", tenant.name), "refuse unlisted tenants, among whom it would be")
+
+
+def _allows_more(tenant: Tenant, than: Tenant) -> bool:
+    pairs = {name: (getattr(tenant, name), getattr(than, name)) for name in STRICTER if hasattr(tenant, name)}
+    pairs["scope"] = tenant.settings.scope, than.settings.scope
+    return than.has_users > tenant.has_users or any(
+        STRICTER[name](now, was) != now for name, (now, was) in pairs.items()
+    )
+
+
+def _left_out(place: Place, remedy: str) -> str:
+    return (
+        f"{setting_path(place)}: is gone, and the file may be half written. If that is meant, "
+        f'{remedy}, or end the file with the line "{END_LINE}"'
+    )

@@ -1,0 +1,169 @@
+"""Tenants and caches that have left the policy. Their data is kept for a while, in case the file was cut."""
+
+import copy
+import dataclasses
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvguard.policy.policy import Policy
+from kvguard.policy.tenants import CacheSettings, Tenant, split_share
+
+GRACE_SECONDS = 600.0
+_ERASED_AT_ONCE = 500
+
+
+@dataclass(frozen=True, slots=True)
+class FormerTenant:
+    tenant: Tenant
+    written: Mapping[str, Any]
+    digests: frozenset[str]
+    left_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class FormerShare:
+    settings: CacheSettings
+    group: str | None
+    written: Mapping[str, Any]
+    members: tuple[Tenant, ...]
+    left_at: float
+
+
+class Departures:
+    """The two mappings are replaced and never changed, so another thread may read them."""
+
+    def __init__(self) -> None:
+        self.tenants: Mapping[str, FormerTenant] = {}
+        """By identity."""
+        self.shares: Mapping[str, FormerShare] = {}
+        self._unlisted: tuple[CacheSettings, float] | None = None
+        self._postponed_at = -GRACE_SECONDS
+
+    def follow(self, old: Policy, new: Policy, whole: Policy) -> None:
+        """`whole` is the file that `old` comes from, with the keys and tenants that it may have lost."""
+        now, present = time.monotonic(), {tenant.identity for tenant in new.tenants.values()}
+        gone = [
+            t for t in old.tenants.values() if t.identity not in present and t.identity.startswith("tenant/")
+        ]
+        digests = digests_by_tenant(whole) if gone else {}
+        self.tenants = {
+            identity: one for identity, one in self.tenants.items() if identity not in present
+        } | {
+            tenant.identity: FormerTenant(
+                tenant, old.roster.written["tenants", tenant.name], frozenset(digests[tenant.name]), now
+            )
+            for tenant in gone
+        }
+        groups = {share: name for name, share in old.groups.items()}
+        shares = dict(self.shares)
+        for share in old.shares.keys() - new.shares.keys():
+            group = groups.get(share)
+            shares[share] = FormerShare(
+                # Its reservation is free for others at once.
+                dataclasses.replace(old.shares[share], reserved_tokens=0),
+                group,
+                {} if group is None else old.roster.written["groups", group],
+                tuple(whole.tenants[name] for name in whole.members(share)),
+                now,
+            )
+        # A raised epoch is an order to erase.
+        current = {split_share(share)[::2]: share for share in new.shares} if shares else {}
+        self.shares = {
+            share: former
+            for share, former in shares.items()
+            if current.get(split_share(share)[::2], share) == share and not new.members(share)
+        }
+        if new.unlisted_settings is not None:
+            self._unlisted = None
+        elif old.unlisted_settings is not None:
+            self._unlisted = old.unlisted_settings, now
+
+    def reused_by(self, policy: Policy) -> tuple[list[str], set[str]]:
+        """The identities and shares that `policy` gives to newcomers, who must find them empty."""
+        if not self.tenants and not self.shares:
+            return [], set()
+        digests = digests_by_tenant(policy)
+        newcomers = {
+            tenant.identity
+            for name, tenant in policy.tenants.items()
+            if (former := self.tenants.get(tenant.identity)) and not is_same(former.digests, digests[name])
+        }
+        # A share that a tightened policy still lists is known only through its tenant.
+        formerly = [self.tenants[identity].tenant for identity in newcomers]
+        shares = {tenant.share for tenant in formerly if tenant.group is None}
+        for share, left in self.shares.items():
+            members = {policy.tenants[name].identity for name in policy.members(share)}
+            if members and (members - newcomers).isdisjoint(tenant.identity for tenant in left.members):
+                shares.add(share)
+        return sorted(newcomers), shares
+
+    def kept_for(self, kind: str, name: str) -> tuple[list[str], list[Tenant]]:
+        """The shares and former tenants that a purge of this "tenant" or "group" must also erase."""
+
+        def is_meant(tenant: Tenant) -> bool:
+            return name == (tenant.name if kind == "tenant" else tenant.group)
+
+        tenants = [former.tenant for former in self.tenants.values() if is_meant(former.tenant)]
+        shares = [
+            share
+            for share, former in self.shares.items()
+            if (kind, name) == ("group", former.group) or any(map(is_meant, former.members))
+        ]
+        return [*(tenant.share for tenant in tenants), *shares], tenants
+
+    def postpone(self) -> None:
+        """Starts every period of grace anew."""
+        self._postponed_at = time.monotonic()
+
+    def expire(self) -> tuple[list[str], bool]:
+        """Forgets those whose time is up. Returns their identities, and whether a cache was among them."""
+        limit = time.monotonic() - GRACE_SECONDS
+        if self._postponed_at > limit:
+            return [], False
+        # Both are in the order of leaving.
+        due = itertools.takewhile(lambda identity: self.tenants[identity].left_at <= limit, self.tenants)
+        if identities := list(itertools.islice(due, _ERASED_AT_ONCE)):
+            self.tenants = dict(itertools.islice(self.tenants.items(), len(identities), None))
+        caches = any(former.left_at <= limit for former in itertools.islice(self.shares.values(), 1))
+        if caches:
+            self.shares = {share: former for share, former in self.shares.items() if former.left_at > limit}
+        if self._unlisted is not None and self._unlisted[1] <= limit:
+            self._unlisted, caches = None, True
+        return identities, caches
+
+    def for_schedulers(
+        self, policy: Policy, reserving_as: Policy | None = None, without: Collection[str] = ()
+    ) -> Policy:
+        """`policy` with the departed caches still listed, since a scheduler erases any that is not.
+
+        With `reserving_as` it asks whether that policy's reservations fit, and changes nothing else.
+        """
+        roster = copy.copy(policy.roster)
+        shares = {share: former.settings for share, former in self.shares.items()} | roster.shares
+        if reserving_as is not None:
+            wanted = reserving_as.shares
+            for share in shares.keys() | wanted.keys():
+                reserved = wanted[share].reserved_tokens if share in wanted else 0
+                settings = shares.get(share) or wanted[share]
+                shares[share] = dataclasses.replace(settings, reserved_tokens=reserved)
+        roster.shares = {share: settings for share, settings in shares.items() if share not in without}
+        if self._unlisted is not None:
+            roster.unlisted_settings = self._unlisted[0]
+        return dataclasses.replace(policy, roster=roster)
+
+
+def digests_by_tenant(policy: Policy) -> Mapping[str | None, set[str]]:
+    """Empty for a tenant without keys."""
+    digests: dict[str | None, set[str]] = defaultdict(set)
+    for digest, (caller, _) in policy.keys.items():
+        digests[caller.tenant].add(digest)
+    return digests
+
+
+def is_same(former: frozenset[str], present: set[str]) -> bool:
+    """A tenant is known again by one of its keys. One that comes through a gateway has only its id."""
+    return not former.isdisjoint(present) if former else not present

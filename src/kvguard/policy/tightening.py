@@ -1,0 +1,194 @@
+"""Takes from a refused file what tightens the policy in force, and nothing else.
+
+Nothing here changes a share or an identity, so restoring the file brings everything back.
+"""
+
+import copy
+import dataclasses
+import functools
+import math
+from collections import defaultdict
+from typing import Any
+
+from kvguard.errors import IdentityError
+from kvguard.policy.cuts import is_plainly_cut
+from kvguard.policy.keys import Caller, key_path
+from kvguard.policy.policy import Policy
+from kvguard.policy.reading import collector_paused, decode_loosely
+from kvguard.policy.salvage import Remains
+from kvguard.policy.strictness import BUILT_IN, STRICTER
+from kvguard.policy.tenants import Place, Roster, Tenant
+
+_DEFAULTS, _GATEWAY, _LIMITS = ("defaults",), ("gateway",), ("limits",)
+_ALLOWANCES = ("max_running_requests", "max_running_tokens", "max_sessions", "lora_adapters")
+
+
+def tighten(policy: Policy, content: bytes) -> Policy:
+    """Returns `policy` itself if `content` tightens nothing, or is not recognisably a version of it."""
+    if is_plainly_cut(content, policy):
+        return policy
+    with collector_paused():
+        tightening = _Tightening(policy, decode_loosely(content))
+        return tightening.apply() if tightening.is_related() else policy
+
+
+class _Tightening:
+    def __init__(self, policy: Policy, text: str) -> None:
+        self._policy, self._remains = policy, Remains(text)
+        self._written = dict(policy.roster.written)
+        last_line = text.rstrip().rpartition("\n")[2]
+        self._cut = self._remains.ends_broken and f"\n{last_line}" in decode_loosely(policy.content)
+        """Whether the file breaks off in a line that the policy has, so that the rest may be to come."""
+        self._listed: dict[str, dict[Place, float]] = defaultdict(dict)
+        for place, keys in self._remains.keys.items():
+            for key in keys:
+                expires = math.inf if key.expires is None else key.expires
+                self._listed[key.digest][place] = min(expires, self._listed[key.digest].get(place, math.inf))
+        self._digests: dict[str | None, list[str]] = defaultdict(list)
+        for digest, (caller, _) in policy.keys.items():
+            self._digests[caller.tenant].append(digest)
+        self._places = self._find_tenants()
+
+    def is_related(self) -> bool:
+        remains = self._remains
+        return bool(
+            not remains.digests.isdisjoint(self._policy.keys)
+            or any(place in self._written for place in remains.tables)
+            or remains.keys
+        )
+
+    def apply(self) -> Policy:
+        policy, before = self._policy, self._policy.roster
+        keys = {
+            digest: (caller, min(expires, until))
+            for digest, (caller, expires) in policy.keys.items()
+            if (until := self._key_lasts(digest, caller)) is not None
+        }
+        roster = self._roster({caller.tenant for caller, _ in keys.values()})
+        holders = {None, *roster.tenants}
+        keys = {digest: key for digest, key in keys.items() if key[0].tenant in holders}
+        limits = policy.limits.model_copy(
+            update={name: self._strictest(_LIMITS, name, value) for name, value in policy.limits}
+        )
+        hook = None if None in self._asked(_GATEWAY, "identity_hook") else policy.identity_hook
+        if (keys, limits, hook) == (policy.keys, policy.limits, policy.identity_hook) and all(
+            getattr(roster, part) == getattr(before, part)
+            for part in ("tenants", "stranger", "unlisted_settings")
+        ):
+            return policy
+        return dataclasses.replace(policy, roster=roster, _keys=keys, limits=limits, identity_hook=hook)
+
+    def _find_tenants(self) -> dict[str, Place]:
+        """Each tenant's table in the file, if it has one: under its id, or else under its name."""
+        tables = self._remains.tables
+        by_id = {
+            f"tenant/{table.get('id', place[1:])[0]}": place
+            for place, table in tables.items()
+            if place[0] == "tenants"
+        }
+        places = {}
+        for name, tenant in self._policy.tenants.items():
+            place = by_id.get(tenant.identity, ("tenants", name))
+            replaced = (
+                tenant.identity not in by_id
+                and "id" in tables.get(place, ())
+                and self._digests[name]
+                and self._remains.digests.isdisjoint(self._digests[name])
+            )
+            if place in tables and not replaced:
+                places[name] = place
+        return places
+
+    def _key_lasts(self, digest: str, caller: Caller) -> float | None:
+        """Until when the file lets a key work. None if it has revoked it, or given it to someone else."""
+        remains, place = self._remains, key_path(caller)
+        if caller.tenant in self._places:
+            place = (*self._places[caller.tenant], "keys")
+        if listed := self._listed.get(digest):
+            return listed.get(place)
+        if place in remains.keys and place not in remains.damaged_lists:
+            return None
+        return math.inf if digest in remains.digests or self._cut else None
+
+    def _roster(self, with_keys: set[str | None]) -> Roster:
+        before = self._policy.roster
+        roster = copy.copy(before)
+        roster.written, roster.tenants = self._written, {}
+        names = list(before.tenants)
+        last_seen = max((index for index, name in enumerate(names) if name in self._places), default=-1)
+        for index, (name, tenant) in enumerate(before.tenants.items()):
+            if self._stays(name, name in with_keys, index > last_seen):
+                roster.tenants[name] = self._narrow(tenant, self._places.get(name, ("tenants", name)))
+        roster.members = {
+            share: [name for name in members if name in roster.tenants]
+            for share, members in before.members.items()
+        }
+        roster.stranger = self._narrow(before.stranger, _DEFAULTS)
+        roster.defaults = before.defaults.model_copy(update=self._written[_DEFAULTS])
+        if before.unlisted_settings is None or "refuse" in self._asked(_GATEWAY, "unlisted_tenants"):
+            roster.unlisted_settings = None
+            roster.tenants = {
+                name: tenant
+                for name, tenant in roster.tenants.items()
+                if tenant.identity.startswith("tenant/")
+            }
+        else:
+            roster.unlisted_settings = roster.stranger.settings
+            self._restrict_newly_listed(roster)
+        return roster
+
+    def _stays(self, name: str, has_key: bool, past_the_end: bool) -> bool:
+        if name in self._places:
+            return True
+        if self._cut:
+            return past_the_end or not self._remains.digests.isdisjoint(self._digests[name])
+        return has_key if self._digests[name] else self._remains.has_trace_of(name)
+
+    def _restrict_newly_listed(self, roster: Roster) -> None:
+        """Listing an unlisted tenant is the way to suspend or limit it."""
+        for place in self._remains.tables:
+            if place[0] == "tenants" and place not in self._written:
+                try:
+                    unlisted = roster.find(place[1])
+                except IdentityError:
+                    continue
+                if (narrowed := self._narrow(unlisted, place)) != unlisted:
+                    roster.tenants[narrowed.name] = narrowed
+
+    def _narrow(self, tenant: Tenant, place: Place) -> Tenant:
+        changes = {
+            name: value
+            for name in ("suspended", *_ALLOWANCES)
+            if (value := self._strictest(place, name, getattr(tenant, name))) != getattr(tenant, name)
+        }
+        groups = self._asked(place, "group") or [tenant.group]
+        owner = place if groups[0] is None else ("groups", groups[0])
+        scope = self._strictest(owner, "scope", tenant.settings.scope)
+        if tenant.group is not None and tenant.group not in groups:
+            scope = "request"  # It may no longer use the group's cache, and has no other yet.
+        if scope == "request" and (tenant.has_users or "user" in self._asked(owner, "scope")):
+            changes["ids_by_user"] = True
+        if scope != tenant.settings.scope:
+            changes["settings"] = dataclasses.replace(tenant.settings, scope=scope)
+        return dataclasses.replace(tenant, **changes) if changes else tenant
+
+    def _strictest(self, place: Place, setting: str, value: Any) -> Any:
+        strictest = functools.reduce(STRICTER[setting], self._asked(place, setting), value)
+        if strictest != value and setting in self._remains.tables.get(place, ()):
+            self._written[place] = self._written.get(place, {}) | {setting: strictest}
+        return strictest
+
+    def _asked(self, place: Place, setting: str) -> list[Any]:
+        """The values that the file gives a setting, written or inherited. Empty if it is unclear."""
+        remains = self._remains
+        table = remains.tables.get(place)
+        if table and setting in table:
+            return table[setting]
+        named = len(place) == 2
+        if setting in self._written.get(place, ()) and (
+            remains.doubts(setting)
+            or (table is None and (named or self._cut))
+            or (self._cut and place == remains.last_table)
+        ):
+            return []
+        return self._asked(_DEFAULTS, setting) if named else [BUILT_IN[setting]]
