@@ -274,11 +274,12 @@ def test_deleting_the_last_line_raises_the_alert_and_its_remedy_works(load, line
         ("[tenants.y]\nkeys = []\nsuspended = true\n" + LAST, "suspended = true\n"),
         ("[tenants]\ny = { keys = [], suspended = true }\n", ", suspended = true"),
         (LAST + "[tenants.y]\nkeys = []\nsuspended = true\n", "[tenants.y]\nkeys = []\nsuspended = true\n"),
+        (LAST + "[limits]\nmax_body_bytes = 4096\n", "[limits]\nmax_body_bytes = 4096\n"),
         (LAST + "lora_adapters = ['x']\n", "lora_adapters = ['x']\n"),
         (LAST + f"[gateway]\nkeys = ['{D['gateway']}']\n", f"[gateway]\nkeys = ['{D['gateway']}']\n"),
     ],
 )
-def test_a_deletion_lands_if_it_is_no_cut_or_only_tightens(load, tables, deleted):
+def test_a_deletion_lands_if_it_is_no_cut_or_does_no_harm(load, tables, deleted):
     before = load(tables)
     watcher = PolicyWatcher(before, settle=0)
     assert put(watcher, edited(before, (deleted, ""))) is None

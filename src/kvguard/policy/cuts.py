@@ -131,6 +131,8 @@ def _matters(new: Policy, place: Place, setting: str, was: Any) -> bool:
     written = new.roster.written
     if place == ("gateway",):
         return setting == "epoch" and was != 0 and new.unlisted_settings is not None
+    if setting == "max_body_bytes":
+        return False  # The built-in limit still bounds a body.
     if setting in _FROM_THE_GROUP and "group" in written[place]:
         return False
     now = place[1] if setting == "id" else written["defaults",].get(setting, BUILT_IN[setting])
