@@ -1,5 +1,7 @@
 """kvguard's exceptions. No message holds a secret, a key, a salt, a ticket or a prompt."""
 
+import traceback
+
 
 class KvguardError(Exception):
     """Base of every error that kvguard raises on purpose."""
@@ -19,3 +21,9 @@ class TicketError(KvguardError):
 
 class UnguardedError(KvguardError):
     """SGLang is set up in a way that kvguard cannot guard, so it must not start."""
+
+
+def type_and_place(error: Exception) -> str:
+    """All that may be logged of another library's error, whose message may quote a prompt."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {place.filename}:{place.lineno}"

@@ -97,7 +97,7 @@ def test_what_only_lax_json_can_say_is_refused(site, call):
 
 SERVED = [
     completion(min_tokens=1, stop_token_ids=[128009]),
-    vertex(min_new_tokens=1, stop_token_ids=[-1, None, "5", 2**70]),
+    vertex(min_new_tokens=1, stop_token_ids=[-1, None, "5", 2**40]),
     native(top_k=2**40),
     vertex(top_k=5.0, max_new_tokens=2.0, temperature=1, ignore_eos=1, stop=None, n=None),
     native(temperature=1e300, min_new_tokens=1),

@@ -22,7 +22,7 @@ def guarded(*args, **options):
 def test_a_chunk_cut_by_request_equals_stocks(requests, done, left_over, raw_logits):
     widths, lengths = map(list, zip(*requests, strict=True))
     lengths[0] += done
-    logits = torch.randn(max(0, sum(lengths) - done - left_over), 60)
+    logits = torch.randn(sum(lengths) - done - min(left_over, requests[-1][1]), 60)
     options = {"log_normalizer": (logits.amax(1), logits.logsumexp(1))} if raw_logits else {}
     results = []
     for function in (stock, guarded):

@@ -9,13 +9,13 @@ import functools
 import hashlib
 import logging
 import time
-import traceback
 from collections.abc import AsyncGenerator, Callable
 from contextvars import ContextVar
 from typing import Any
 
 from starlette.exceptions import HTTPException
 
+from kvguard.errors import type_and_place
 from kvguard.policy.keyring import utf8
 from kvguard.sglang.front.costs import Costs, check_options
 from kvguard.sglang.front.fields import name_the_field, screen
@@ -184,6 +184,8 @@ async def _generate(
     admission = Admission(manager.kvguard_front, visit, obj)
     outputs = original(manager, obj, request)
     streams = getattr(obj, "stream", False)
+    # Ollama's streams drop the text of the last output, which under load holds several steps' tokens.
+    drops_last_text = visit.route is not None and visit.route.dialect == "ollama"
     try:
         admission.check()
         # All tokenizing comes before the first output.
@@ -202,6 +204,8 @@ async def _generate(
             if not streams:
                 # Callers take this one output and drop the generator.
                 admission.leave()
+            elif drops_last_text and output["meta_info"].get("finish_reason") is not None:
+                yield output | {"meta_info": output["meta_info"] | {"finish_reason": None}}
             yield output
             output = await anext(outputs, None)
     except Exception as error:
@@ -251,12 +255,10 @@ def _require_prompt(tokenized: Any) -> None:
 
 
 def _misread(error: Exception, visit: Visit) -> Exception:
-    """The error's message may quote the prompt, so only its type and place are told."""
     if visit.route is None or visit.tenant is None:
         return error
-    kind, place = type(error).__name__, traceback.extract_tb(error.__traceback__)[-1]
-    logger.error("kvguard: a request was ended by %s at %s:%s", kind, place.filename, place.lineno)
-    return Refusal("bad_request", f"the server could not read this request ({kind})")
+    logger.error("kvguard: a request was ended by %s", type_and_place(error))
+    return Refusal("bad_request", f"the server could not read this request ({type(error).__name__})")
 
 
 def _admission() -> Admission:

@@ -178,6 +178,8 @@ class Ranges:
                     values[name] = [_read(name, rule, item) for item in _one_each(name, value, prompts)]
                 else:
                     values[name] = _read(name, rule, value)
+        if prompts and isinstance(obj.rid, str) and "stream" not in values:
+            raise _refused("rid must be a list, with one id for each prompt of a batch of embeddings")
         if (ids := values.get("token_ids_logprob")) and not isinstance(ids[0], int):
             _one_each("token_ids_logprob", ids, prompts)
         if (params := values.get("session_params")) is not None:

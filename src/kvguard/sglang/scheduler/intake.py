@@ -1,7 +1,6 @@
 """Taking a request in. Whatever is wrong with it ends that request, and never the scheduler."""
 
 import logging
-import traceback
 from http import HTTPStatus
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
-from kvguard.errors import TicketError
+from kvguard.errors import TicketError, type_and_place
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.scheduler.admission import open_ticket
 
@@ -33,10 +32,8 @@ def handle_request(original: Hook, scheduler: Any, recv_req: Any, **kwargs: Any)
     except _FATAL:
         raise
     except Exception as error:
-        # The error's message may quote the prompt, so only its type and place are told.
-        kind, place = type(error).__name__, traceback.extract_tb(error.__traceback__)[-1]
-        logger.error("kvguard: a request was ended by %s at %s:%s", kind, place.filename, place.lineno)
-        message = f"The server could not take this request in ({kind})."
+        logger.error("kvguard: a request was ended by %s", type_and_place(error))
+        message = f"The server could not take this request in ({type(error).__name__})."
         _refuse(scheduler, recv_req, message, HTTPStatus.BAD_REQUEST)
         scheduler.abort_request(AbortReq(rid=recv_req.rid))  # it may already be in a queue
 
