@@ -1,10 +1,11 @@
-"""Public prefixes, reservations, expiry and purge in a real server, with longest-prefix scheduling."""
+"""Public prefixes, reservations, expiry, purge and fair service in a real server that schedules by lpm."""
 
 import re
 import threading
 import types
 
 import pytest
+from floods import flood, prompts
 from traffic import events, eventually, make_policy, prompt, together
 
 from kvguard.testing import Fault, Faults, serve, tiny_model
@@ -127,6 +128,17 @@ def test_a_request_that_could_never_fit_is_refused_and_blocks_nobody(site):
     site.send("reserving", prompt(5, 1000))
     assert len(site.send("flood", prompt(8, limit), 5)["output_ids"]) == 1
     assert site.hit("reserving", [*prompt(5, 1000), 5]) == 1000
+
+
+@pytest.mark.parametrize(("count", "new_tokens"), [(300, 200), (2, 6000)])
+def test_a_neighbour_is_served_while_one_tenant_asks_for_the_whole_pool(site, count, new_tokens):
+    flush(site)
+    with flood(site.server, site.policy.tenant_keys["flood"], prompts(12, count), new_tokens) as running:
+        assert site.hit("t0", PUBLIC + prompt(12, 16)) == 512
+        assert len(site.send("t1", prompt(13, 3000), 4)["output_ids"]) == 4  # more than is free
+        assert site.server.get("/health_generate").status_code == 200
+        assert len(running.ended) < count / 2 and not running.errors
+    assert site.faults.pool().items() >= WHOLE.items()
 
 
 def test_idle_entries_are_freed_and_zeroed_on_an_idle_server(site):

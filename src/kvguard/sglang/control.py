@@ -13,6 +13,7 @@ from sglang.srt.managers.io_struct import DumperControlReqInput
 
 from kvguard.errors import PolicyError
 from kvguard.policy import Policy
+from kvguard.serving.quotas import Quotas
 
 METHOD = "kvguard"
 _PURGE_POLLS = 200
@@ -31,13 +32,14 @@ async def status(tokenizer_manager: Any) -> list[dict[str, Any]]:
 
 
 async def reload(tokenizer_manager: Any, policy: Policy) -> None:
-    """Hand over a changed policy's shares, or raise PolicyError if its reservations do not fit the pool."""
+    """Hand over shares and quotas, or raise PolicyError if the reservations do not fit the pool."""
     unlisted = policy.unlisted_settings
     replies = await _ask(
         tokenizer_manager,
         command="reload",
         shares={share: dataclasses.asdict(settings) for share, settings in policy.shares.items()},
         unlisted=None if unlisted is None else dataclasses.asdict(unlisted),
+        quotas=Quotas.of(policy).plain(),
     )
     for reply in replies:
         if "refused" in reply:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvguard.pages import Claim
 from kvguard.policy import Keyring, Namespace
+from kvguard.serving.quotas import Quota
 from kvguard.sglang.names import TICKET
 from kvguard.sglang.versions import set_salt
 
@@ -26,6 +27,9 @@ class Admission:
     """Once set, nothing more of this request is sent or cached."""
     abort_reason: Any = None
     """Why kvguard asked SGLang to abort it."""
+    quota: Quota = field(default_factory=Quota)
+    safe_until: int = 0
+    """The length of output below which it is not retracted for another tenant."""
 
 
 def open_ticket(keyring: Keyring, request: Any) -> Namespace:

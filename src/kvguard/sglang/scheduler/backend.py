@@ -18,6 +18,7 @@ from kvguard.errors import PolicyError
 from kvguard.events import EventLog
 from kvguard.pages import Ledger, Scrubber
 from kvguard.policy import Policy
+from kvguard.serving.quotas import Quotas
 from kvguard.sglang import features
 from kvguard.sglang.hicache.radix_cache import TieredRadixCache
 from kvguard.sglang.names import BACKEND
@@ -28,6 +29,7 @@ from kvguard.sglang.scheduler.page_guard import PageGuard
 from kvguard.sglang.scheduler.radix_cache import GuardedRadixCache
 from kvguard.sglang.scheduler.ranks import Ranks
 from kvguard.sglang.scheduler.tree_core import GuardedTreeCore
+from kvguard.sglang.scheduler.turns import Turns
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ class Setup:
     features: list[str]
     given_up: list[str]
     forward_stream: torch.cuda.Stream | None
+    turns: Turns
     next_tick: float = 0
     audited_step: int = 0
 
@@ -76,7 +79,8 @@ def create(ctx: Any) -> GuardedRadixCache:
         cache.configure(policy.shares, policy.unlisted_settings)
     except PolicyError as error:
         raise PolicyError(f"{policy.path}: {error}") from None
-    cache.setup = Setup(policy, features.in_force(ctx.server_args), given_up, forward_stream)
+    turns = Turns(Quotas.of(policy))
+    cache.setup = Setup(policy, features.in_force(ctx.server_args), given_up, forward_stream, turns)
     for sentence in given_up:
         logger.warning("kvguard: %s", sentence)
     return cache

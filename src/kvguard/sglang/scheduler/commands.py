@@ -8,6 +8,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYP
 
 from kvguard.errors import PolicyError
 from kvguard.policy import CacheSettings
+from kvguard.serving.quotas import Quotas
 from kvguard.sglang.hicache.radix_cache import TieredRadixCache
 from kvguard.sglang.scheduler import pools, queue
 from kvguard.sglang.scheduler.radix_cache import GuardedRadixCache
@@ -39,7 +40,11 @@ def _status(scheduler: Any, cache: GuardedRadixCache) -> dict[str, Any]:
 
 
 def _reload(
-    scheduler: Any, cache: GuardedRadixCache, shares: dict[str, Any], unlisted: dict[str, Any] | None
+    scheduler: Any,
+    cache: GuardedRadixCache,
+    shares: dict[str, Any],
+    unlisted: dict[str, Any] | None,
+    quotas: dict[str, Any],
 ) -> dict[str, Any]:
     try:
         cache.configure(
@@ -48,6 +53,7 @@ def _reload(
         )
     except PolicyError as error:
         return {"refused": str(error)}
+    cache.setup.turns.configure(scheduler, Quotas(**quotas))
     for req in list(scheduler.waiting_queue):
         queue.fit_or_refuse(scheduler, req)
     return {}

@@ -1,0 +1,211 @@
+"""One scheduler's `FairQueue`, fed with SGLang's requests and batches."""
+
+import math
+from collections.abc import Iterable, Iterator
+from http import HTTPStatus
+from typing import Any
+
+from sglang.srt.mem_cache.common import match_kv_cache
+
+from kvguard.serving.fair_queue import CONTEXT_PER_TOKEN, Capacity, FairQueue, Job, longest_line
+from kvguard.serving.quotas import Quotas
+from kvguard.sglang.scheduler import queue, retraction
+
+RETRY_STEPS = 4
+"""How often admission is tried again while the batch is full."""
+
+
+class Turns:
+    def __init__(self, quotas: Quotas) -> None:
+        self.active = False
+        """False while one tenant without a limit has the server to itself. SGLang then decides alone."""
+        self.admissible: dict[Any, Job] = {}
+        """What the pass under way may admit, in order."""
+        self.beside_chunk = 0
+        """How many of its tokens the chunked request leaves to those."""
+        self._quotas = quotas
+        self._fair = FairQueue()
+        self._lone: str | None = None
+        self._unfit: tuple[Any, float] | None = None
+        """The request that stopped the last pass, and how many tokens it lacked."""
+        self._next_try = 0
+        self._last_prefilled: float | None = None
+        """If the last step decoded nothing: the counter of the most served tenant in it."""
+
+    def configure(self, scheduler: Any, quotas: Quotas) -> None:
+        self._quotas = quotas
+        for req in queue.unfinished(scheduler):
+            self.arrived(req)
+
+    def arrived(self, req: Any) -> None:
+        quota = req.kvguard.quota = self._quotas[_tenant(req)]
+        if _tenant(req) != self._lone or quota.max_running_tokens is not None:
+            self.active, self._lone, self._next_try = True, None, 0
+
+    def review(self, scheduler: Any, running_batch: Any) -> None:
+        """Before a pass. SGLang stops trying once a request does not fit, but another tenant's might."""
+        if self.active and scheduler.forward_ct >= self._next_try:
+            self._next_try = scheduler.forward_ct + RETRY_STEPS
+            running_batch.batch_is_full = False
+            self._rest_if_alone(scheduler, running_batch)
+        if self.active and (not running_batch.batch_is_full or scheduler.chunked_req is not None):
+            self._unfit = None
+
+    def _rest_if_alone(self, scheduler: Any, running_batch: Any) -> None:
+        role, lone = scheduler.tree_cache.role, None
+        groups = _running(scheduler, running_batch), scheduler.waiting_queue, role.queued() if role else ()
+        for req in (req for group in groups for req in group):
+            if lone not in (None, _tenant(req)) or req.kvguard.quota.max_running_tokens is not None:
+                return
+            lone = _tenant(req)
+        self.active, self._lone, self._fair = False, lone, FairQueue()
+        self._unfit = self._last_prefilled = None
+
+    def order(self, scheduler: Any, waiting: Iterable[Any], running: Iterable[Any]) -> list[Any]:
+        """Return all of `waiting`: first those that may be admitted, which `admissible` then names."""
+        lines: dict[str, list[Any]] = {}
+        for req in (waiting := list(waiting)):
+            lines.setdefault(_tenant(req), []).append(req)
+        jobs = self._fair.order(
+            (map(job_of, _resumed_first(line)) for line in lines.values()),
+            [_running_job(scheduler, req) for req in running],
+            _capacity(scheduler),
+        )
+        self.admissible = {job.request: job for job in jobs}
+        return [*self.admissible, *(req for req in waiting if req not in self.admissible)]
+
+    def order_for_prefill(self, scheduler: Any, waiting: Iterable[Any], running_batch: Any) -> list[Any]:
+        return self.order(scheduler, waiting, _running(scheduler, running_batch))
+
+    def found_no_room(self, req: Any, missing: float) -> None:
+        self._unfit = req, missing
+        self._fair.found_no_room(_tenant(req))
+
+    def note_full_slots(self, scheduler: Any, running_batch: Any) -> None:
+        """With no slot free, SGLang looks at no request. The first in order is then the one without room."""
+        if self._unfit is None and scheduler.waiting_queue:
+            self.order_for_prefill(scheduler, scheduler.waiting_queue, running_batch)
+            if self.admissible:
+                self.found_no_room(next(iter(self.admissible)), 0)
+
+    def admitted(self, req: Any, computed: int) -> None:
+        """`computed` tokens of its prompt are about to be."""
+        self._fair.admitted(_tenant(req))
+        # Each prefill buys some decoding, so that retraction cannot undo all that a request gains.
+        safe = len(req.output_ids) + min(4 + computed // 32, 128)
+        req.kvguard.safe_until = max(req.kvguard.safe_until, safe)
+
+    def charge(self, scheduler: Any, batch: Any) -> None:
+        """Count a step. Nothing is counted while nobody waits, nor for computing a retracted request anew."""
+        self._last_prefilled = None
+        role = scheduler.tree_cache.role
+        if not (scheduler.waiting_queue or scheduler.chunked_req or role):
+            return
+        decodes = not batch.forward_mode.is_extend()
+        decoding = dict.fromkeys(batch.reqs if decodes else batch.decoding_reqs or ())
+        costs = [1 + req.seqlen / CONTEXT_PER_TOKEN for req in decoding]
+        prefilling = [req for req in batch.reqs if req not in decoding]
+        costs += [0 if req.retracted_stain else req.extend_len for req in prefilling]
+        reqs = zip([*decoding, *prefilling], costs, strict=True)
+        self._fair.charge((_tenant(req), req.kvguard.quota, cost) for req, cost in reqs)
+        if not decoding:
+            self._last_prefilled = max(self._fair.counter(_tenant(req)) for req in prefilling)
+
+    def owes_decode(self, running_batch: Any) -> bool:
+        """SGLang prefills whenever it can, so a flood of prompts would stop everybody's output."""
+        if self._last_prefilled is None or running_batch.is_empty() or running_batch.is_prefill_only:
+            return False
+        going_on = [_tenant(req) for req in running_batch.reqs if req.sampling_params.max_new_tokens > 1]
+        if going_on and self._unfit is not None:
+            return True  # room is made at a decode step
+        return any(self._fair.counter(tenant) < self._last_prefilled for tenant in going_on)
+
+    def share_chunk(self, scheduler: Any, waiting: list[Any]) -> None:
+        """Put first the short prompts that may run beside the next chunk of a more served tenant.
+
+        SGLang follows one chunked request at a time, so a prompt must fit whole. The chunk keeps a quarter.
+        """
+        chunked, counter = scheduler.chunked_req, self._fair.counter
+        unit = math.lcm(scheduler.page_size, scheduler.truncation_align_size or 1)
+        budget = scheduler.chunked_prefill_size or 0
+        if chunked.seqlen - chunked.extend_end < budget:
+            return  # the last chunk, which leaves room by itself
+        room, passing, stopped = budget - max(budget // 4, unit), {}, {_tenant(chunked)}
+        for req, job in self.admissible.items():
+            if job.tenant in stopped or counter(job.tenant) > counter(_tenant(chunked)):
+                continue
+            if job.tokens > room:
+                match_kv_cache(req, scheduler.tree_cache)
+            uncached = max(job.tokens - req.prefix_len, 1)
+            if (needed := uncached + -uncached % unit) > room:
+                stopped.add(job.tenant)
+                continue
+            passing[req] = job
+            room -= needed
+            self.beside_chunk += needed
+        self.admissible = passing
+        waiting.sort(key=lambda req: req not in passing)
+
+    def make_room(self, scheduler: Any, batch: Any) -> None:
+        """Just before a decode step, where SGLang itself retracts.
+
+        A result in flight is then read before the victims can be admitted again, and so is dropped.
+        """
+        (req, missing), self._unfit = self._unfit or (None, 0), None
+        if req is None or req not in scheduler.waiting_queue:
+            return
+        reqs = sorted(_running(scheduler, batch), key=lambda req: (-len(req.output_ids), req.kvguard.arrival))
+        running = [_running_job(scheduler, req) for req in reqs]
+        if victims := self._fair.make_room(job_of(req), missing, running, _capacity(scheduler)):
+            retraction.retract(scheduler, batch, [victim.request for victim in victims])
+            self._next_try = 0
+
+    def free_place(self, scheduler: Any, req: Any) -> bool:
+        """In a full queue, end the newest request of a tenant that has more places than `req`'s would."""
+        lines: dict[str, list[Any]] = {}
+        for waiting in scheduler.waiting_queue:
+            lines.setdefault(_tenant(waiting), []).append(waiting)
+        own = (len(lines.pop(_tenant(req), ())) + 1) / self._quotas[_tenant(req)].weight
+        tenant = longest_line(((t, self._quotas[t], len(line)) for t, line in lines.items()), own)
+        if tenant is not None:
+            newest = max(lines[tenant], key=lambda req: (not req.is_retracted, req.kvguard.arrival))
+            queue.abort(scheduler, newest, "The request queue is full.", HTTPStatus.SERVICE_UNAVAILABLE)
+        return tenant is not None
+
+
+def _tenant(req: Any) -> str:
+    tenant: str = req.kvguard.namespace.tenant
+    return tenant
+
+
+def job_of(req: Any) -> Job:
+    to_come = max((req.sampling_params.max_new_tokens or 0) - len(req.output_ids), 0)
+    return Job(
+        req, _tenant(req), req.kvguard.quota, req.seqlen, to_come, min(to_come, retraction.MOST_RESERVED)
+    )
+
+
+def _running_job(scheduler: Any, req: Any) -> Job:
+    job = job_of(req)
+    ratio = 1 if req.sampling_params.ignore_eos else scheduler.new_token_ratio_tracker.current
+    worthwhile = len(req.output_ids) >= req.kvguard.safe_until and job.to_come > 2 * RETRY_STEPS
+    return Job(
+        *job[:5],
+        reserved=job.reserved * ratio,
+        may_retract=worthwhile and req is not scheduler.chunked_req and retraction.can_resume(req),
+    )
+
+
+def _running(scheduler: Any, running_batch: Any) -> Iterator[Any]:
+    yield from (req for req in running_batch.reqs if not req.finished())
+    if scheduler.chunked_req is not None:
+        yield scheduler.chunked_req
+
+
+def _resumed_first(line: list[Any]) -> list[Any]:
+    """SGLang queues a retracted request last, which would stop its stream for the whole of a flood."""
+    return sorted(line, key=lambda req: not req.is_retracted)
+
+
+def _capacity(scheduler: Any) -> Capacity:
+    return Capacity(scheduler.tree_cache.shares.room, scheduler.max_running_requests)
