@@ -94,7 +94,7 @@ def _slots_are_full(scheduler: Any, plan: Any) -> bool:
     running, batch = plan.running_batch, plan.batch_to_run
     chunk_alone = batch is None or batch.reqs == [scheduler.chunked_req]
     taken = len(running.reqs) + (batch is not None)
-    return chunk_alone and scheduler.get_num_allocatable_reqs(taken, running_batch=running) <= 0
+    return bool(chunk_alone and scheduler.get_num_allocatable_reqs(taken, running_batch=running) <= 0)
 
 
 def _calc_priority(original: Hook, policy: Any, waiting: Any, *args: Any, **kwargs: Any) -> Any:
