@@ -20,6 +20,8 @@ class Flood:
         self.begun_at_first_end = None
 
     def read(self, response):
+        if response.status_code != 200:
+            self.errors.append(response.status_code)
         for line in response.iter_lines():
             if line.startswith("data: {"):
                 event = json.loads(line[6:])
@@ -54,7 +56,7 @@ def flood(server, key, batch, new_tokens, begun=1, **params):
 
     def run():
         with server.http.stream("POST", "/generate", json=body, headers=bearer(key)) as response:
-            state.read(response.raise_for_status())
+            state.read(response)
 
     thread = threading.Thread(target=run)
     thread.start()

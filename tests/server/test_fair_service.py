@@ -1,11 +1,12 @@
 """G12 on a real server. The tests assert in which order answers come, never how fast."""
 
 import functools
+import random
 import types
 
 import pytest
 from floods import flood, prompts
-from traffic import Stock, eventually, make_policy, prompt
+from traffic import Stock, eventually, make_policy, prompt, together
 
 from kvguard.policy import Policy
 from kvguard.testing import Faults, serve, tiny_model
@@ -20,7 +21,13 @@ VARIANTS = {
     "overlap": [],
     "mixed": ["--enable-mixed-chunk", "--disable-overlap-schedule", "--page-size", "16"],
 }
-TENANTS = {"flood": "", "light": "", "heavy": "weight = 3", "capped": "max_running_tokens = 120"}
+TENANTS = {
+    "flood": "",
+    "light": "",
+    "reference": "",
+    "heavy": "weight = 3",
+    "capped": "max_running_tokens = 120",
+}
 PENALTIES = {"frequency_penalty": -0.05, "presence_penalty": 0.5, "repetition_penalty": 1.05}
 
 
@@ -46,6 +53,11 @@ def guarded(request, tmp_path_factory):
 def site(guarded):
     yield guarded
     assert Faults(guarded.server).pool().items() >= {"twice": 0, "lost": 0, "residue": 0}.items()
+
+
+def reference(site):
+    """The answers that a tenant gets while it is alone, when SGLang schedules by itself."""
+    return Stock(types.SimpleNamespace(post=lambda _path, _key, body: site.post("reference", body)))
 
 
 def ended_before_the_neighbour(site, batch, new_tokens):
@@ -74,7 +86,7 @@ def status_beside_a_full_queue(site):
 
 def penalized(site, interrupt):
     """The answers of a batch that takes every slot, and how often they were retracted."""
-    with site.flood("flood", prompts(7, SLOTS), 120, begun=SLOTS, **PENALTIES) as running:
+    with site.flood("flood", prompts(7, SLOTS), 80, begun=SLOTS, **PENALTIES) as running:
         interrupt()
         return [answer["output_ids"] for answer in running.wait()], running.retractions()
 
@@ -114,16 +126,13 @@ def test_a_full_queue_refuses_the_tenant_that_fills_it(site):
 
 
 def test_requests_that_give_up_their_slots_go_on_with_the_right_tokens(site):
-    batch, alone = (
-        prompts(9, SLOTS),
-        Stock(types.SimpleNamespace(post=lambda _, __, b: site.post("heavy", b))),
-    )
-    with site.flood("flood", batch, 160, begun=SLOTS) as running:
+    batch, alone = prompts(9, SLOTS), reference(site)
+    with site.flood("flood", batch, 100, begun=SLOTS) as running:
         answers = [site.send("light", prompt(seed, 16), 4) for seed in range(3)]
         assert not running.ended
         resumed = running.wait()
     assert 1 <= running.retractions() <= 3
-    alone.learn(batch, 160)
+    alone.learn(batch, 100)
     assert all(alone.agrees(tokens, a["output_ids"]) for tokens, a in zip(batch, resumed, strict=True))
     assert all(alone.agrees(prompt(seed, 16), answer["output_ids"]) for seed, answer in enumerate(answers))
 
@@ -145,10 +154,25 @@ def test_a_large_request_is_not_starved_by_small_ones(site):
 
 
 def test_service_follows_weights(site):
-    with site.flood("flood", prompts(12, 48), 24) as light, site.flood("heavy", prompts(13, 48), 24) as heavy:
+    with site.flood("flood", prompts(12, 48), 10) as light, site.flood("heavy", prompts(13, 48), 10) as heavy:
         before = len(light.ended)
         heavy.wait()
         assert 48 / 5 < len(light.ended) - before < 48 / 2
+
+
+def test_tenants_that_crowd_the_pool_all_get_the_right_tokens(site):
+    def client(seed):
+        rng, answers = random.Random(seed), []
+        for number in range(3):
+            tokens = prompt(100 * seed + number, rng.choice([5, 20, 90, 700]))
+            who = ("flood", "flood", "flood", "light", "heavy", "capped")[seed % 6]
+            answers.append((tokens, site.send(who, tokens, rng.choice([1, 3, 40]))["output_ids"]))
+        return answers
+
+    answers = together(*(functools.partial(client, seed) for seed in range(9)))
+    alone = reference(site)
+    alone.learn([tokens for own in answers for tokens, _ in own], 3)
+    assert all(alone.agrees(tokens, output[:3]) for own in answers for tokens, output in own)
 
 
 def most_at_once(site, who, new_tokens):
