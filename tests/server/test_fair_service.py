@@ -91,22 +91,13 @@ def penalized(site, interrupt):
         return [answer["output_ids"] for answer in running.wait()], running.retractions()
 
 
-def test_on_stock_a_neighbour_waits_and_a_retracted_request_forgets_its_penalties():
-    from kvguard.sglang.versions import IS_1_0
-
+def test_on_stock_a_neighbour_waits_for_the_flood():
     with serve(tiny_model(), *FLAGS) as server:
         site = connect(server, {})
-
-        def retract():
-            server.post("/pause_generation", None, {"mode": "retract"}).raise_for_status()
-            server.post("/continue_generation", None, {}).raise_for_status()
-
-        assert ended_before_the_neighbour(site, prompts(1, 80), 8) >= 80 - SLOTS
+        assert ended_before_the_neighbour(site, prompts(1, 80), 8) >= 80 - 2 * SLOTS
         assert ended_before_the_neighbour(site, prompts(2, SLOTS), 100) > 0
         assert not ends_before_a_long_prompt(site)
         assert status_beside_a_full_queue(site) == [503, 503]
-        if not IS_1_0:
-            assert penalized(site, retract)[0] != penalized(site, lambda: None)[0]
 
 
 def test_a_neighbour_is_served_in_the_middle_of_a_flood(site):

@@ -8,6 +8,7 @@ import itertools
 import os
 from array import array
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ import torch
 from kvguard.cache.public import PublicPrefixes
 from kvguard.pages import Scrubber
 from kvguard.policy import CacheSettings, Namespace, Policy
+from kvguard.serving.quotas import Quotas
 from kvguard.sglang import cpu
 
 os.environ.setdefault("SGLANG_PLATFORM", cpu.NAME)
@@ -35,6 +37,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from kvguard.sglang import versions
 from kvguard.sglang.scheduler import admission, backend, pools, warmup
+from kvguard.sglang.scheduler.turns import Turns
 
 
 class Rig:
@@ -103,6 +106,7 @@ class Rig:
             self.cache = backend.assemble(params, policy, prefixes, ledger, scrubber)
             self.cache.configure(policy.shares if shares is None else shares, policy.unlisted_settings)
             self.pages = self.cache.pages
+            self._turns = Turns(Quotas.of(policy))
         self._policy = versions.schedule_policy(schedule_policy, self.cache)
         self.between_steps()
 
@@ -111,14 +115,19 @@ class Rig:
         req.namespace = namespace
         if self.guarded:
             admission.admit(req, namespace)
+            self._turns.arrived(req)
         elif self._salted:
             req.cache_salt = namespace.salt
         return req
 
     def sort(self, queue: list[Any]) -> None:
+        """By SGLang's policy, and then, if guarded, by tenant."""
         ordered = self._policy.calc_priority(queue)
         if versions.IS_1_0:
             queue[:] = ordered
+        if self.guarded:
+            scheduler = SimpleNamespace(tree_cache=self.cache, max_running_requests=self.rows.size)
+            queue[:] = self._turns.order(scheduler, queue, running=())
 
     def prefill(self, req: Any) -> torch.Tensor | None:
         """Match and allocate, and return the new slots. None if SGLang's budget would not admit it."""
@@ -134,6 +143,8 @@ class Rig:
         if start:
             self.row(req)[:start] = self.cache.prefix_device_indices(req)
         self.running.append(req)
+        if self.guarded:
+            self._turns.count(prefilling=[req])
         return self._allocate(req, start, end)
 
     def decode(self, req: Any, token: int) -> torch.Tensor | None:

@@ -8,7 +8,6 @@ from typing import Any
 from kvguard.serving.fair_queue import keeping_order
 from kvguard.sglang import versions
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.scheduler import retraction
 from kvguard.sglang.scheduler.turns import Turns, job_of
 
 _MANAGERS = "sglang.srt.managers"
@@ -204,5 +203,4 @@ HOOKS: dict[str, Hook] = {
     "sglang.srt.disaggregation.decode.DecodePreallocQueue._update_handshake_waiters": _order_preallocation,
     _SORT: _calc_priority,
     _RETRACTION_ORDER: _retraction_order,
-    **retraction.HOOKS,
 }

@@ -96,20 +96,23 @@ class Turns:
         req.kvguard.safe_until = max(req.kvguard.safe_until, safe)
 
     def charge(self, scheduler: Any, batch: Any) -> None:
-        """Count a step. Nothing is counted while nobody waits, nor for computing a retracted request anew."""
+        """Count a step. Nothing is counted while nobody waits."""
         self._last_prefilled = None
         role = scheduler.tree_cache.role
         if not (scheduler.waiting_queue or scheduler.chunked_req or role):
             return
         decodes = not batch.forward_mode.is_extend()
         decoding = dict.fromkeys(batch.reqs if decodes else batch.decoding_reqs or ())
-        costs = [1 + req.seqlen / CONTEXT_PER_TOKEN for req in decoding]
         prefilling = [req for req in batch.reqs if req not in decoding]
-        costs += [0 if req.retracted_stain else req.extend_len for req in prefilling]
-        reqs = zip([*decoding, *prefilling], costs, strict=True)
-        self._fair.charge((_tenant(req), req.kvguard.quota, cost) for req, cost in reqs)
+        self.count(prefilling, decoding)
         if not decoding:
             self._last_prefilled = max(self._fair.counter(_tenant(req)) for req in prefilling)
+
+    def count(self, prefilling: Iterable[Any], decoding: Iterable[Any] = ()) -> None:
+        """Computing a retracted request anew is no service to its tenant."""
+        costs = [(req, 0 if req.retracted_stain else req.extend_len) for req in prefilling]
+        costs += [(req, 1 + req.seqlen / CONTEXT_PER_TOKEN) for req in decoding]
+        self._fair.charge((_tenant(req), req.kvguard.quota, cost) for req, cost in costs)
 
     def owes_decode(self, running_batch: Any) -> bool:
         """SGLang prefills whenever it can, so a flood of prompts would stop everybody's output."""
@@ -164,11 +167,12 @@ class Turns:
         """In a full queue, end the newest request of a tenant that has more places than `req`'s would."""
         lines: dict[str, list[Any]] = {}
         for waiting in scheduler.waiting_queue:
-            lines.setdefault(_tenant(waiting), []).append(waiting)
+            if not waiting.is_retracted:
+                lines.setdefault(_tenant(waiting), []).append(waiting)
         own = (len(lines.pop(_tenant(req), ())) + 1) / self._quotas[_tenant(req)].weight
         tenant = longest_line(((t, self._quotas[t], len(line)) for t, line in lines.items()), own)
         if tenant is not None:
-            newest = max(lines[tenant], key=lambda req: (not req.is_retracted, req.kvguard.arrival))
+            newest = max(lines[tenant], key=lambda req: req.kvguard.arrival)
             queue.abort(scheduler, newest, "The request queue is full.", HTTPStatus.SERVICE_UNAVAILABLE)
         return tenant is not None
 
