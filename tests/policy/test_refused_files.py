@@ -313,6 +313,16 @@ def test_a_revocation_lands_from_a_file_that_was_saved_wrongly(watcher, save):
     assert working(watcher.policy) == set(KEYS) - {"a"}
 
 
+def test_a_returning_tenants_epoch_may_not_fall_but_a_newcomers_may(load):
+    before = load(LAST + "epoch = 12\n")
+    watcher = PolicyWatcher(before, settle=0)
+    assert put(watcher, before.content.partition(b"[tenants.z]")[0]) is None
+    assert "fell from 12 to 1" in put(watcher, before.content[:-2])
+    assert "tenant/12/z" in watcher.departures.shares
+    assert put(watcher, edited(before, (D["a"], D["b"]), ("epoch = 12\n", ""))) is None
+    assert not watcher.departures.shares
+
+
 def test_the_first_digits_of_a_budget_evict_nothing(load):
     before = load(LAST)
     watcher = PolicyWatcher(before, settle=0)

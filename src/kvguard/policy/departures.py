@@ -70,12 +70,11 @@ class Departures:
                 tuple(whole.tenants[name] for name in whole.members(share)),
                 now,
             )
-        # A raised epoch is an order to erase.
-        current = {split_share(share)[::2]: share for share in new.shares} if shares else {}
+        successors = _by_owner(new.shares) if shares else {}
         self.shares = {
             share: former
             for share, former in shares.items()
-            if current.get(split_share(share)[::2], share) == share and not new.members(share)
+            if not _is_succeeded(share, successors.get(split_share(share)[::2]), new)
         }
         if new.unlisted_settings is not None:
             self._unlisted = None
@@ -100,6 +99,19 @@ class Departures:
             if members and (members - newcomers).isdisjoint(tenant.identity for tenant in left.members):
                 shares.add(share)
         return sorted(newcomers), shares
+
+    def returning_to(self, policy: Policy) -> list[str]:
+        """The departed shares, of any epoch, that `policy` has a former member back in."""
+        if not self.shares:
+            return []
+        newcomers, successors = set(self.reused_by(policy)[0]), _by_owner(policy.shares)
+        returning = []
+        for share, former in self.shares.items():
+            names = policy.members(successors.get(split_share(share)[::2], share))
+            members = {policy.tenants[name].identity for name in names} - newcomers
+            if any(tenant.identity in members for tenant in former.members):
+                returning.append(share)
+        return returning
 
     def kept_for(self, kind: str, name: str) -> tuple[list[str], list[Tenant]]:
         """The shares and former tenants that a purge of this "tenant" or "group" must also erase."""
@@ -154,6 +166,18 @@ class Departures:
         if self._unlisted is not None:
             roster.unlisted_settings = self._unlisted[0]
         return dataclasses.replace(policy, roster=roster)
+
+
+def _by_owner(shares: Collection[str]) -> dict[tuple[str, str], str]:
+    """By kind and id, which outlast an epoch."""
+    return {split_share(share)[::2]: share for share in shares}
+
+
+def _is_succeeded(share: str, successor: str | None, policy: Policy) -> bool:
+    """A raised epoch is an order to erase. Any other counts only once a tenant uses it."""
+    if successor is None:
+        return False
+    return split_share(successor)[1] > split_share(share)[1] or bool(policy.members(successor))
 
 
 def digests_by_tenant(policy: Policy) -> Mapping[str | None, set[str]]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -134,7 +134,7 @@ class PolicyWatcher:
         with blame(whole.path):
             _check_secret(whole, new.keyring)
             found = itertools.chain(
-                _refusals(whole, new), omissions(self.policy, whole, self.departures, new)
+                _refusals(whole, new, self.departures), omissions(self.policy, whole, self.departures, new)
             )
             if problems := list(itertools.islice(found, 10)):
                 raise ValueError("\n".join(problems))
@@ -157,16 +157,16 @@ def _check_secret(old: Policy, keyring: Keyring) -> None:
         raise ValueError("secret_file: a new secret needs a restart")
 
 
-def _refusals(old: Policy, new: Policy) -> Iterator[str]:
+def _refusals(old: Policy, new: Policy, departures: Departures) -> Iterator[str]:
     if new.public_prefixes != old.public_prefixes:
         yield "public_prefixes: a change needs a restart"
     if new.guard.model_dump() != old.guard.model_dump():
         yield "guard: a change needs a restart"
-    before = _epochs(old)
-    for (kind, id), epoch in _epochs(new).items():
+    before = _epochs([*old.shares, *departures.returning_to(new)])
+    for (kind, id), epoch in _epochs(new.shares).items():
         if epoch < before.get((kind, id), 0):
             yield f"epoch: fell from {before[kind, id]} to {epoch} for {kind} id {id}; it may only rise"
 
 
-def _epochs(policy: Policy) -> dict[tuple[str, str], int]:
-    return {(kind, id): epoch for kind, epoch, id in map(split_share, policy.shares)}
+def _epochs(shares: Iterable[str]) -> dict[tuple[str, str], int]:
+    return {(kind, id): epoch for kind, epoch, id in map(split_share, shares)}
