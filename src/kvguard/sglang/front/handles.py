@@ -12,11 +12,15 @@ from typing import Any
 
 from kvguard.policy import Keyring
 from kvguard.policy.keyring import utf8
+from kvguard.policy.tenants import DEFAULT_MAX_SESSIONS
+from kvguard.serving.text import one_line
 from kvguard.sglang.front.identity import ACTING_FOR, Named, Visit, tenant_visit
 from kvguard.sglang.front.refusals import Refusal
 from kvguard.sglang.front.state import ALL_SESSIONS, Front
 
 MAX_ID_LENGTH = 1024
+SESSION_PREFIX_LENGTH = 32
+"""All of a tenant's session ids begin alike."""
 
 _SERVER_ID = re.compile(r"[0-9a-f]{64}|[0-9a-f]{32}")
 # Routers choose a replica by the room modulo their number, so the key keeps that for the usual numbers.
@@ -47,7 +51,8 @@ class Handles:
             params.rid = None if params.rid is None else self.request(params.rid)
 
     def restore(self, message: str) -> str:
-        return _SERVER_ID.sub(lambda found: self.client_ids.get(found[0], found[0]), message)
+        """SGLang logs the errors that it hands to a client."""
+        return _SERVER_ID.sub(lambda found: one_line(self.client_ids.get(found[0], found[0])), message)
 
     def _key(self, prefix: str, kind: str, client_id: object) -> str:
         if not isinstance(client_id, str) or len(client_id) > MAX_ID_LENGTH:
@@ -104,13 +109,30 @@ async def open_session(original: Callable[..., Any], manager: Any, obj: Any, req
     if visit.refusal is not None:
         raise visit.refusal
     client_id = secrets.token_hex(16) if obj.session_id is None else obj.session_id
-    obj.session_id = Handles(manager.kvguard_front, visit).session(client_id)
-    return None if await original(manager, obj, request) is None else client_id
+    try:
+        _check_session_fields(obj)
+        obj.session_id = Handles(manager.kvguard_front, visit).session(client_id)
+        obj.rid = str(DEFAULT_MAX_SESSIONS if visit.tenant is None else visit.tenant.max_sessions)
+        obj.http_worker_ipc = None
+        return None if await original(manager, obj, request) is None else client_id
+    except Refusal as refusal:
+        manager.kvguard_front.end(visit, refusal)
+        raise
+
+
+def _check_session_fields(obj: Any) -> None:
+    if type(obj.capacity_of_str_len) is not int or not 0 <= obj.capacity_of_str_len < 2**63:
+        raise Refusal("field_refused", "capacity_of_str_len must be a whole number from 0 to 2^63 - 1")
+    if not isinstance(obj.streaming, bool | None):
+        raise Refusal("field_refused", "streaming must be true or false")
+    if obj.timeout is not None and not (type(obj.timeout) in (int, float) and 0 <= obj.timeout < 2**63):
+        raise Refusal("field_refused", "timeout must be a number of seconds from 0 to 2^63 - 1")
 
 
 async def close_session(original: Callable[..., Any], manager: Any, obj: Any, request: Any = None) -> Any:
     visit = await current_visit(manager, ACTING_FOR.get())
     obj.session_id = Handles(manager.kvguard_front, visit).session(obj.session_id)
+    obj.rid = obj.http_worker_ipc = None
     return await original(manager, obj, request)
 
 

@@ -19,7 +19,10 @@ STATUSES = {
     "route_closed": 403,
     "field_refused": 400,
     "adapter_refused": 403,
+    "not_found": 404,
+    "too_large": 413,
     "too_many_requests": 429,
+    "too_many_sessions": 429,
     "purged": 409,
     "bad_request": 400,
     "violation": 500,
@@ -27,10 +30,14 @@ STATUSES = {
 }
 """Every reason, with its usual status. These are the values of the `reason` label."""
 
+# SGLang allows every origin, and without the header a browser would hide the reply from its page.
+JSON_HEADERS = [(b"content-type", b"application/json"), (b"access-control-allow-origin", b"*")]
+
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    413: "request_too_large",
     429: "rate_limit_error",
 }
 
@@ -46,8 +53,7 @@ class Refusal(IdentityError, ValueError):
         """For the event log, where the tenant was known before it was refused."""
 
     def headers(self) -> list[tuple[bytes, bytes]]:
-        # SGLang allows every origin, and without the header a browser would hide the error from its page.
-        headers = [(b"content-type", b"application/json"), (b"access-control-allow-origin", b"*")]
+        headers = list(JSON_HEADERS)
         if self.status_code == HTTPStatus.UNAUTHORIZED:
             headers.append((b"www-authenticate", b"Bearer"))
         if self.status_code == HTTPStatus.TOO_MANY_REQUESTS:
@@ -85,6 +91,10 @@ class Refusal(IdentityError, ValueError):
 
 def unknown_key() -> Refusal:
     return Refusal("unknown_key", "the API key is not valid")
+
+
+def route_closed() -> Refusal:
+    return Refusal("route_closed", "this key may not use this route")
 
 
 def tenant_refused() -> Refusal:
