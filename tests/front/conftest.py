@@ -23,7 +23,7 @@ async def identify(headers):
     badge = headers.get("x-badge")
     if badge == "broken":
         raise RuntimeError("cannot read the badge hunter2")
-    return {"a": "acme", "g": "globex", "u": ("peruser", "ann"), "odd": 7}.get(badge)
+    return {"a": "acme", "g": "globex", "u": ("peruser", "ann"), "p": "peruser", "odd": 7}.get(badge)
 """
 
 

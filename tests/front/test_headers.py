@@ -55,7 +55,6 @@ def test_a_key_is_read_as_clients_send_it(headers):
     ("headers", "cause"),
     [
         ([(b"x-tenant-id", b"secret"), (b"x-tenant-id", b"b")], "X-Tenant-Id was sent more than once"),
-        ([(b"x-api-key", b"secret"), (b"authorization", b"Bearer b")], "different keys"),
         ([(b"x-user-id", b"secret\xff")], "X-User-Id is not UTF-8"),
         ([(b"x-api-key", b"secret" * 3000)], "16,384 bytes"),
     ],

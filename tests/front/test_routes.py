@@ -55,9 +55,9 @@ def test_the_owner_hits_and_a_neighbour_does_not(site, call):
     path, body = CALLS[call]
     prompt = site.prompt()
 
-    def hit(who):
+    def hit(who, **fields):
         def send():
-            response = site.post(path, who, body(prompt))
+            response = site.post(path, who, body(prompt) | fields)
             assert response.status_code == 200, response.text
 
         return site.first_hit(send)
@@ -66,6 +66,7 @@ def test_the_owner_hits_and_a_neighbour_does_not(site, call):
     assert hit("acme") < MOST
     assert hit("acme") > MOST
     assert hit("globex") < MOST
+    assert [hit("acme", cache_salt=salt) > MOST for salt in "aab"] == [False, True, False]
 
 
 def test_every_item_of_a_batch_stays_in_its_namespace(site):
@@ -130,17 +131,10 @@ def test_without_a_key_only_health_answers(site):
 
 def test_a_tenant_cannot_use_an_operators_route(site):
     closed = [concrete(route) for route in ROUTES.values() if route.access not in ("anyone", "tenant")]
-    disguised = [
-        "/flush_cache/",
-        "//flush_cache",
-        "/flush_cache%0A",
-        "/health/x",
-        "/metrics_all",
-        "/added_later",
-    ]
-    for path in closed + disguised:
-        url = site.server.url + path
-        assert site.get(url, "acme").status_code == site.post(url, "acme").status_code == 403, path
+    unknown = ["//flush_cache", "/flush_cache%0A", "/health/x", "/metrics_all", "/added_later"]
+    for path in [*closed, "/flush_cache/", *unknown]:
+        url, status = site.server.url + path, 404 if path in unknown else 403
+        assert site.get(url, "acme").status_code == site.post(url, "acme").status_code == status, path
 
 
 def test_operators_keys_open_their_own_routes_and_not_the_model(site):

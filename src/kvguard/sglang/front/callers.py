@@ -16,6 +16,15 @@ from kvguard.sglang.front.refusals import Refusal, unknown_key
 logger = logging.getLogger(__name__)
 
 
+def authenticate(policy: Policy, credentials: Credentials) -> tuple[str, Caller] | None:
+    """Return the key that the policy knows, with its caller. Some clients send a second, of no meaning."""
+    keys = filter(None, (credentials.key, credentials.other_key))
+    known = [(key, caller) for key in keys if (caller := policy.authenticate(key)) is not None]
+    if len({caller for _, caller in known}) > 1:
+        raise Refusal("bad_header", "Authorization and x-api-key hold different keys")
+    return known[0] if known else None
+
+
 def name_tenant(caller: Caller, credentials: Credentials) -> Named:
     """For a tenant's or a gateway's key."""
     if caller.tenant is not None:

@@ -1,20 +1,28 @@
 """The outermost layer of SGLang's HTTP app: no request reaches a route without passing it."""
 
 import contextlib
+import logging
+import traceback
 from typing import Any
 
+from sglang.srt.environ import envs
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvguard.sglang.front import warmup
+from kvguard.serving.json_shape import MAX_VALUES
+from kvguard.sglang.front import documents, lookups, warmup
 from kvguard.sglang.front.admin import Admin
-from kvguard.sglang.front.callers import ask_identity_hook, name_tenant, unauthenticated
+from kvguard.sglang.front.bodies import Body, without_compression
+from kvguard.sglang.front.callers import ask_identity_hook, authenticate, name_tenant, unauthenticated
 from kvguard.sglang.front.headers import read_credentials
-from kvguard.sglang.front.identity import ACTING_FOR, Visit
-from kvguard.sglang.front.refusals import Refusal
-from kvguard.sglang.front.reply import Reply, respond
+from kvguard.sglang.front.identity import ACTING_FOR, Named, Visit
+from kvguard.sglang.front.refusals import Refusal, route_closed
+from kvguard.sglang.front.reply import Reply, malformed, respond
 from kvguard.sglang.front.responses import guard_responses
 from kvguard.sglang.front.routes import UNLISTED, Route, find_route
 from kvguard.sglang.front.state import Front
+
+logger = logging.getLogger(__name__)
 
 _OPERATOR_ACCESS = {"admin": ("admin", "metrics"), "metrics": ("metrics",)}
 
@@ -42,10 +50,21 @@ class Door:
         try:
             visit = await self.identify(scope, route)
             if visit is not None and visit.tenant is not None:
+                if route is UNLISTED:
+                    return await lookups.redirect_or_refuse(scope, send)
                 if route.access != "tenant":
-                    raise _closed()
+                    raise route_closed()
+                if route.path in lookups.MODEL_INFO:
+                    return await lookups.send_model_info(self.front.manager, send)
                 if route.runs_model:
                     self.front.limits.check(visit.tenant)
+                body = Body(scope, receive, self.front.policy.limits.max_body_bytes)
+                visit = await self._read(visit, route, body)
+                scope, receive = body.scope, body.receive
+            elif route.access == "anyone" or scope["method"] == "OPTIONS":
+                scope = without_compression(scope)
+        except ClientDisconnect:
+            return
         except Refusal as refusal:
             self._record(refusal, visit, route, scope)
             await respond(send, refusal.status_code, refusal.headers(), refusal.body(route.dialect))
@@ -60,43 +79,85 @@ class Door:
         finally:
             ACTING_FOR.reset(token)
 
-    async def identify(self, scope: Scope, route: Route) -> Visit | None:
-        """None for a request that may use its route but not the model. Raises Refusal."""
+    async def identify(self, scope: Scope, route: Route, user: str | None = None) -> Visit | None:
+        """None for a request that may use its route but not the model. Raises Refusal.
+
+        Under user scope, a tenant's visit has no holder yet if the body may still name its `user`.
+        """
         if route.access == "anyone":
             return Visit()
         if scope["method"] == "OPTIONS" and route.access == "tenant" and _is_preflight(scope):
             return None
         front = self.front
         credentials = read_credentials(scope["headers"])
-        key = credentials.key
-        caller = None if key is None else front.policy.authenticate(key)
-        if caller is None:
-            if key is not None and warmup.is_current_key(key, front.peers):
+        if (known := authenticate(front.policy, credentials)) is None:
+            if credentials.key is not None and warmup.is_current_key(credentials.key, front.peers):
                 if route.runs_model or route.path in warmup.ROUTES:
                     return Visit()
-                raise _closed()
+                raise route_closed()
             named = front.identity_hook and await ask_identity_hook(front.identity_hook, scope["headers"])
             if not named:
                 raise unauthenticated(credentials)
-            return front.admit(named)
+            # The hook knows the users, so a body cannot name one.
+            return self._admit(named, None, may_lack_user=not route.needs_user)
+        key, caller = known
         if caller.role in _OPERATOR_ACCESS:
             if route.access in _OPERATOR_ACCESS[caller.role] or (route.admin_too and caller.role == "admin"):
                 return None
-            raise _closed()
-        return front.admit(name_tenant(caller, credentials), key)
+            raise route_closed()
+        named = name_tenant(caller, credentials)
+        return self._admit(named if user is None else Named(named.tenant, user), key, may_lack_user=True)
+
+    def _admit(self, named: Named, key: str | None, *, may_lack_user: bool) -> Visit:
+        try:
+            return self.front.admit(named, key)
+        except Refusal as refusal:
+            if refusal.reason == "bad_identity" and named.user is None and may_lack_user:
+                return Visit(tenant=refusal.tenant, key=key)
+            raise
+
+    async def _read(self, visit: Visit, route: Route, body: Body) -> Visit:
+        """Return the visit that goes on to the route: another, if the body named its user."""
+        manager = self.front.manager
+        decompress = envs.SGLANG_ENABLE_REQUEST_DECOMPRESSION.get()
+        if route.takes_form:
+            document = await body.read_form(decompress=decompress)
+        else:
+            tokens = max(
+                manager.model_config.context_len, MAX_VALUES // 2 if manager.allow_auto_truncate else 0
+            )
+            document = await body.read_json(tokens, decompress=decompress)
+        if route.needs_user and not visit.holder:
+            # Anew, since the policy may have changed while the body arrived.
+            again = await self.identify(body.scope, route, documents.named_user(document, route) or "")
+            if again is None or not again.holder:
+                raise route_closed()
+            visit = again
+        if visit.refusal is not None:
+            raise visit.refusal
+        documents.take_in(visit, route, body, document, manager)
+        visit.bytes_left = self.front.policy.limits.max_body_bytes - body.size
+        return visit
 
     async def _visit(self, visit: Visit, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
         reply = Reply(send, visit, route.dialect, lambda refusal: self._record(refusal, visit, route, scope))
         visit.route, visit.hang_up = route, reply.hang_up
         try:
             await self._inner(scope, receive, reply.send)
-        except Exception:
+        except Exception as error:
             # Routes that do not expect an error let the refusal, or what it caused, come up to here.
             if visit.refusal is None:
-                raise
+                if visit.tenant is None or visit.dispatched:
+                    raise
+                # Without its message, which may quote the prompt.
+                where = traceback.format_tb(error.__traceback__, limit=-1)[0].strip()
+                logger.info("kvguard: %s raised %s: %s", route.path, type(error).__name__, where)
+                visit.refusal = malformed(error)
         finally:
+            if reply.failure is not None and visit.refusal is None:
+                visit.refusal = malformed(reply.failure)
             reply.hang_up()
-            visit.hang_up = None
+            visit.hang_up = visit.document = None
             if reply.ending is not None:
                 with contextlib.suppress(OSError):
                     await reply.ending
@@ -128,10 +189,6 @@ class Door:
         if (serving := getattr(self._http_server.app.state, "openai_serving_responses", None)) is not None:
             guard_responses(self.front, serving)
         manager.kvguard_reloader.start()
-
-
-def _closed() -> Refusal:
-    return Refusal("route_closed", "this key may not use this route")
 
 
 def _is_preflight(scope: Scope) -> bool:

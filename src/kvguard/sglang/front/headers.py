@@ -20,6 +20,8 @@ class Credentials:
     key: str | None
     tenant: str | None
     user: str | None
+    other_key: str | None = None
+    """The `x-api-key`, where it differs from the bearer token."""
 
 
 def read_credentials(headers: Iterable[tuple[bytes, bytes]]) -> Credentials:
@@ -40,6 +42,5 @@ def read_credentials(headers: Iterable[tuple[bytes, bytes]]) -> Credentials:
     scheme, _, token = found.get("Authorization", "").partition(" ")
     bearer = token.lstrip(" ") if scheme.lower() == "bearer" else ""
     api_key = found.get("x-api-key")
-    if bearer and api_key and bearer != api_key:
-        raise Refusal("bad_header", "Authorization and x-api-key hold different keys")
-    return Credentials(bearer or api_key or None, found.get("X-Tenant-Id"), found.get("X-User-Id"))
+    other_key = api_key if bearer and api_key and api_key != bearer else None
+    return Credentials(bearer or api_key or None, found.get("X-Tenant-Id"), found.get("X-User-Id"), other_key)

@@ -1,14 +1,15 @@
 """Where the front attaches to SGLang."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from sglang.srt.environ import envs
 
 from kvguard.errors import UnguardedError
-from kvguard.sglang.front import admission, caches, handles, peers
+from kvguard.sglang.front import admission, caches, handles, peers, threads, tokenizing
 from kvguard.sglang.front.door import Door
+from kvguard.sglang.front.identity import tenant_visit
 from kvguard.sglang.front.reloading import Reloader
 from kvguard.sglang.front.state import Front, load_policy
 from kvguard.sglang.hooks import Hook, verify
@@ -48,6 +49,23 @@ def _decide_request_auth(original: Callable[..., Any], **request: Any) -> Any:
     return type(original(**request))(allowed=True)
 
 
+def _generate_request(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A large request's handler begins in a thread, and comes back to the event loop here."""
+
+    async def on_the_loop() -> AsyncIterator[Any]:
+        await threads.rejoin()
+        async for output in admission.generate_request(original, *args, **kwargs):
+            yield output
+
+    return on_the_loop() if threads.is_in_thread() else admission.generate_request(original, *args, **kwargs)
+
+
+def _wait_one_response(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if (visit := tenant_visit()) is not None:
+        visit.dispatched = True
+    return original(*args, **kwargs)
+
+
 _MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 _OPENAI = "sglang.srt.entrypoints.openai"
 _GRAMMARS = "sglang.srt.constrained.grammar_manager.GrammarManager"
@@ -59,7 +77,9 @@ HOOKS: dict[str, Hook] = {
     "sglang.srt.managers.multi_tokenizer_mixin.write_data_for_multi_tokenizer": _prepare_workers,
     "sglang.srt.utils.auth.decide_request_auth": _decide_request_auth,
     f"{_MANAGER}.__init__": _init_manager,
-    f"{_MANAGER}.generate_request": admission.generate_request,
+    f"{_MANAGER}.generate_request": _generate_request,
+    f"{_MANAGER}._tokenize_texts": tokenizing.tokenize_texts,
+    f"{_MANAGER}._wait_one_response": _wait_one_response,
     f"{_MANAGER}._init_req_state": admission.init_req_state,
     f"{_MANAGER}._create_tokenized_object": admission.create_tokenized_object,
     "sglang.srt.managers.io_struct.GenerateReqInput.regenerate_rid": admission.regenerate_rid,

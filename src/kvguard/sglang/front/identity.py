@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from kvguard.policy import Tenant
+    from kvguard.serving.prompts import PromptLimit
     from kvguard.sglang.front.refusals import Refusal
     from kvguard.sglang.front.routes import Route
 
@@ -33,6 +34,14 @@ class Visit:
     """None in an Engine."""
     cache_salt: str | None = None
     """From the request's body, for the routes that do not pass it on."""
+    document: Any = None
+    """The parsed body, until the route takes it."""
+    prompt_limit: "PromptLimit | None" = None
+    is_large: bool = False
+    bytes_left: int = 0
+    """What compressed parts of the body may still expand to."""
+    dispatched: bool = False
+    """Some of it has reached the scheduler. Until then, only the request itself can cause a failure."""
     refusal: "Refusal | None" = None
     """Once set, nothing more is sent to the scheduler or to the client."""
     purged: bool = False

@@ -7,6 +7,7 @@ from typing import Any
 from kvguard.errors import UnguardedError
 from kvguard.sglang.front.identity import tenant_visit
 from kvguard.sglang.front.state import Front
+from kvguard.sglang.front.threads import is_in_thread
 from kvguard.sglang.versions import RESPONSE_STORES
 
 
@@ -30,7 +31,8 @@ class HeldStore(MutableMapping[str, Any]):
         return len(self._own(create=False))
 
     def _own(self, create: bool) -> dict[str, Any]:
-        self._front.follow_purges()
+        if not is_in_thread():
+            self._front.follow_purges()
         visit = tenant_visit()
         # A request that ran through a purge must not put anything back.
         if visit is None or visit.tenant is None or visit.purged:

@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from kvguard.sglang.front.refusals import Dialect
 
@@ -22,10 +22,24 @@ class Route:
     aborts: bool = False
     """It hands a client's id to `abort_request`."""
     admin_too: bool = False
+    needs_user: bool = True
+    """Under user scope. Not so for look-ups, which touch no cache and no id."""
+    counts_tokens: bool = False
+    batch: tuple[str, ...] = ()
+    """The fields of its body that may hold several prompts."""
+    salts_items: bool = False
+    """It passes on a list in `cache_salt`, one for each prompt."""
+    strict: bool = False
+    """SGLang refuses the fields that it does not know."""
+    takes_form: bool = False
 
 
-def _model(dialect: Dialect, *paths: str, raw: bool = False) -> list[Route]:
-    return [Route(path, "tenant", dialect, runs_model=True, raw=raw) for path in paths]
+def _model(dialect: Dialect, *paths: str, **traits: Any) -> list[Route]:
+    return [Route(path, "tenant", dialect, runs_model=True, **traits) for path in paths]
+
+
+def _look_up(dialect: Dialect, *paths: str, **traits: Any) -> list[Route]:
+    return [Route(path, "tenant", dialect, needs_user=False, **traits) for path in paths]
 
 
 def _each(access: Access, paths: str) -> list[Route]:
@@ -35,39 +49,42 @@ def _each(access: Access, paths: str) -> list[Route]:
 _moved = os.environ.get
 
 _LISTED = [
-    *_model("native", "/generate", "/encode", "/classify", raw=True),
-    *_model("native", _moved("AIP_PREDICT_ROUTE", "/vertex_generate"), raw=True),
-    *_model("openai", "/v1/completions", "/v1/chat/completions", "/invocations", "/v1/embeddings"),
-    *_model("openai", "/v1/classify", "/v1/score", "/v1/rerank", "/v1/decisions", "/v1/systemone"),
-    *_model("openai", "/v1/audio/transcriptions"),
+    *_model("native", "/generate", raw=True, batch=("text", "input_ids"), salts_items=True),
+    *_model("native", "/encode", "/classify", raw=True, batch=("text", "input_ids")),
+    *_model("native", _moved("AIP_PREDICT_ROUTE", "/vertex_generate"), raw=True, batch=("instances",)),
+    *_model("openai", "/v1/completions", batch=("prompt",), salts_items=True),
+    *_model("openai", "/v1/chat/completions", "/invocations", salts_items=True),
+    *_model("openai", "/v1/embeddings", "/v1/classify", batch=("input",)),
+    *_model("openai", "/v1/score", batch=("items",)),
+    *_model("openai", "/v1/rerank", batch=("documents",)),
+    *_model("openai", "/v1/decisions", "/v1/systemone", batch=("questions",), strict=True),
+    *_model("openai", "/v1/audio/transcriptions", takes_form=True),
     *_model("responses", "/v1/responses"),
     *_model("anthropic", "/v1/messages"),
     *_model("ollama", _moved("SGLANG_OLLAMA_CHAT_ROUTE", "/api/chat")),
     *_model("ollama", _moved("SGLANG_OLLAMA_GENERATE_ROUTE", "/api/generate")),
-    *_model("cohere", "/v2/embed"),
+    *_model("cohere", "/v2/embed", batch=("texts", "inputs")),
     # A tenant's own handles.
     *_each("tenant", "/open_session /close_session"),
     Route("/abort_request", "tenant", aborts=True, admin_too=True),
     Route("/v1/responses/{response_id}", "tenant", "responses"),
     Route("/v1/responses/{response_id}/cancel", "tenant", "responses", aborts=True),
     # What client libraries ask beside inference. None reads any state that a request leaves behind.
-    Route("/v1/models", "tenant", "openai", admin_too=True),
-    Route("/v1/models/{model:path}", "tenant", "openai", admin_too=True),
-    *(
-        Route(path, "tenant", "openai")
-        for path in ("/v1/tokenize", "/tokenize", "/v1/detokenize", "/detokenize")
-    ),
-    Route("/v1/messages/count_tokens", "tenant", "anthropic"),
-    Route(_moved("SGLANG_OLLAMA_TAGS_ROUTE", "/api/tags"), "tenant", "ollama"),
-    Route(_moved("SGLANG_OLLAMA_SHOW_ROUTE", "/api/show"), "tenant", "ollama"),
-    Route(_moved("SGLANG_OLLAMA_ROOT_ROUTE", "/"), "tenant", admin_too=True),
+    *_look_up("openai", "/v1/models", "/v1/models/{model:path}", admin_too=True),
+    *_look_up("openai", "/v1/tokenize", "/tokenize", counts_tokens=True, batch=("prompt",)),
+    *_look_up("openai", "/v1/detokenize", "/detokenize", counts_tokens=True, batch=("tokens",)),
+    *_look_up("anthropic", "/v1/messages/count_tokens", counts_tokens=True),
+    *_look_up("ollama", _moved("SGLANG_OLLAMA_TAGS_ROUTE", "/api/tags")),
+    *_look_up("ollama", _moved("SGLANG_OLLAMA_SHOW_ROUTE", "/api/show")),
+    *_look_up("native", _moved("SGLANG_OLLAMA_ROOT_ROUTE", "/"), admin_too=True),
+    *_look_up("native", "/model_info", "/get_model_info", admin_too=True),
     # They take no input, and answer with a status alone.
     *_each("anyone", "/health /health_generate /ready /ping"),
     *_each("metrics", "/metrics /kvguard/status"),
     *_each(
         "admin",
         """
-        /kvguard/purge /model_info /get_model_info /server_info /get_server_info /v1/loads /flush_cache
+        /kvguard/purge /server_info /get_server_info /v1/loads /flush_cache
         /set_internal_state /configure_logging /set_trace_level /freeze_gc /slow_down
         /pause_generation /continue_generation /start_profile /stop_profile
         /hicache/storage-backend/clear /get_hicache_l3_cache_layout
@@ -95,7 +112,7 @@ _LISTED = [
 ]
 
 ROUTES = {route.path: route for route in _LISTED}
-UNLISTED = Route("(unlisted)", "nobody")
+UNLISTED = Route("(unlisted)", "nobody", needs_user=False)
 
 # SGLang labels its own metrics with a request's method, and with its path if no route takes that method.
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "DELETE", "OPTIONS"})
@@ -104,6 +121,7 @@ _PATTERNS = (
     ("POST", re.compile(r"/v1/responses/[^/]+/cancel"), "/v1/responses/{response_id}/cancel"),
     ("GET", re.compile(r"/v1/models/.+"), "/v1/models/{model:path}"),
     ("GET", re.compile(r"/metrics/"), "/metrics"),
+    ("POST", re.compile(r"/dumper/[^/]+"), "/dumper/{method}"),
 )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 from kvguard.policy import generate_key, key_digest
+from kvguard.sglang.front import tokenizing, validation
 from kvguard.sglang.front.identity import Visit, acting_for
 from kvguard.sglang.front.peers import Peers
 from kvguard.sglang.hooks import Hook, attach, verify
@@ -32,9 +33,11 @@ def prepare(http_server: Any) -> None:
     """Hook the HTTP module. Only here, since the other processes would import it for nothing."""
     get_serving = http_server.get_serving
     http_server.get_serving = lambda: _WithKey(get_serving()) if hasattr(_thread, "key") else get_serving()
-    attach(HOOKS)
+    hooks = HOOKS | tokenizing.HTTP_HOOKS | validation.HOOKS
+    attach(hooks)
     HookRegistry.apply_hooks()
-    verify(HOOKS)
+    verify(hooks)
+    validation.stop_at_first_errors(http_server.app)
 
 
 class _WithKey:
