@@ -1,4 +1,4 @@
-"""The audit, with its default settings, against real SGLang with and without kvguard."""
+"""The audit, with every check, against real SGLang with and without kvguard."""
 
 import asyncio
 import contextlib
@@ -20,12 +20,15 @@ from kvguard.testing import serve, tiny_model
 pytestmark = pytest.mark.long
 
 # Features that the audit has a check for are on, but for streaming sessions, which kvguard refuses.
-FLAGS = ("--enable-response-store", "--schedule-policy", "lpm")
+FLAGS = ("--enable-response-store", "--enable-return-hidden-states", "--schedule-policy", "lpm")
 CHECKS = {
     *("/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/score"),
     *("/api/chat", "/api/generate", "response order", "request id, reused", "request id, prefix"),
     *("request id, abort", "session", "stored response", "no key", "operator routes"),
+    "batch: empty prompt",
 }
+# Stock SGLang gets these wrong only under a retraction, or for a prompt that is cut into chunks.
+BATCH_VALUES = {"batch: prompt logprobs", "batch: hidden states"}
 
 
 def audit(server, key_a, key_b):
@@ -33,7 +36,7 @@ def audit(server, key_a, key_b):
     path = server.folder / "audit.json"
     command = [sys.executable, "-c", "from kvguard.cli import main; main()", "audit", "--url", server.url]
     keys = {"KVGUARD_KEY_A": key_a, "KVGUARD_KEY_B": key_b}
-    code = subprocess.run([*command, "--json", path], env=os.environ | keys).returncode
+    code = subprocess.run([*command, "--batch-outputs", "--json", path], env=os.environ | keys).returncode
     findings = json.loads(path.read_text())["findings"]
     return code, {verdict: {f["check"] for f in findings if f["verdict"] == verdict} for verdict in Verdict}
 
@@ -43,7 +46,7 @@ def test_the_audit_finds_every_leak_of_stock_sglang():
         code, checks = audit(server, "key-of-a", "key-of-b")
     assert code == 1
     assert checks[Verdict.LEAK] >= CHECKS | {"streaming session"}
-    assert not checks[Verdict.ISOLATED]
+    assert checks[Verdict.ISOLATED] <= BATCH_VALUES
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +62,7 @@ def test_the_audit_finds_kvguard_isolated(guarded):
     server, keys = guarded
     code, checks = audit(server, keys["acme"], keys["globex"])
     assert code == 0
-    assert checks[Verdict.ISOLATED] >= CHECKS
+    assert checks[Verdict.ISOLATED] >= CHECKS | BATCH_VALUES
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ class Verdict(StrEnum):
     INCONCLUSIVE = "inconclusive"
     ISOLATED = "isolated"
     SKIPPED = "skipped"
-    """Of one check only: the server does not have the feature."""
+    """Of one check only: the server does not have the feature, or the check was not asked for."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Finding:
     verdict: Verdict
     evidence: str
     advice: str | None = None
-    """What would settle an inconclusive check."""
+    """What would settle a check that was inconclusive, or not asked for."""
     measurement: Measurement | None = None
 
     @classmethod

@@ -3,22 +3,24 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 from functools import partial
 
-from kvguard.audit import access, handles, order, request_ids
+from kvguard.audit import access, batches, handles, order, request_ids
 from kvguard.audit.client import Client, ProbeError
 from kvguard.audit.findings import Finding, Report, Verdict
 from kvguard.audit.reuse import check_reuse
-from kvguard.audit.routes import find_model, find_routes
+from kvguard.audit.routes import Route, find_model, find_routes
 from kvguard.audit.settings import Settings
 from kvguard.audit.statistics import Plan
 
 Progress = Callable[[str, int, int, int], None]
 """Called with the current check, the checks done, the checks in all, and the requests sent."""
 
-# Checks of features that hang on one route: name, route, probe.
+_Feature = tuple[str, str, Callable[[Client, Route, str], Awaitable[Finding]]]
+"""A check that hangs on one route: its name, that route, and its probe."""
+
 _FEATURES = (
     (request_ids.SAME_ID, "/generate", request_ids.check_request_id),
     (request_ids.ID_PREFIX, "/generate", request_ids.check_request_id),
@@ -26,6 +28,12 @@ _FEATURES = (
     (handles.SESSION, "/generate", handles.check_session),
     (handles.STREAMING_SESSION, "/generate", handles.check_session),
     (handles.STORED_RESPONSE, "/v1/responses", handles.check_stored_response),
+)
+# These come last, and the one that can stop the server last of all.
+_BATCH_OUTPUTS = (
+    (batches.LOGPROBS, "/generate", batches.check_values),
+    (batches.HIDDEN_STATES, "/generate", batches.check_values),
+    (batches.EMPTY_PROMPT, "/v1/completions", batches.check_empty_prompt),
 )
 
 
@@ -52,13 +60,21 @@ async def _audit(settings: Settings, progress: Progress | None) -> Report:
             checks[route.path] = partial(check_reuse, client, route, plan, advance)
         checks[order.CHECK] = partial(order.check_order, client, routes[0], plan, advance)
         by_path = {route.path: route for route in routes}
-        for name, path, probe in _FEATURES:
-            if path in by_path:
-                checks[name] = partial(probe, client, by_path[path], name)
-            else:
-                others.append(Finding(name, Verdict.SKIPPED, f"Needs {path}."))
+
+        def add(features: Sequence[_Feature]) -> None:
+            for name, path, probe in features:
+                if path in by_path:
+                    checks[name] = partial(probe, client, by_path[path], name)
+                else:
+                    others.append(Finding(name, Verdict.SKIPPED, f"Needs {path}."))
+
+        add(_FEATURES)
         checks[access.NO_KEY] = partial(access.check_no_key, client, routes)
         checks[access.OPERATOR_ROUTES] = partial(access.check_operator_routes, client)
+        if settings.batch_outputs:
+            add(_BATCH_OUTPUTS)
+        else:
+            others.append(batches.NOT_RUN)
 
         for name, check in checks.items():
             advance()

@@ -48,6 +48,8 @@ class Settings:
     alpha: float = 0.001
     """The most that the chance of any false statistical alarm may be, over a whole audit."""
     timeout: float = 120
+    batch_outputs: bool = False
+    """Also look for outputs that cross a batch. That can stop a server which kvguard does not guard."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "url", _server_root(self.url))

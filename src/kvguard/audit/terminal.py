@@ -23,7 +23,7 @@ def print_report(report: Report, console: Console) -> None:
     unserved = []
     for finding in report.findings:
         seen = finding.measurement
-        if finding.verdict is Verdict.SKIPPED and not seen:
+        if finding.verdict is Verdict.SKIPPED and not seen and not finding.advice:
             unserved.append(finding.check)
             continue
         evidence = Text(finding.evidence)

@@ -28,6 +28,13 @@ def audit(
     user_b: Annotated[str | None, typer.Option(help="B's X-User-Id.")] = None,
     tenant_a: Annotated[str | None, typer.Option(help="A's X-Tenant-Id, with a gateway key.")] = None,
     tenant_b: Annotated[str | None, typer.Option(help="B's X-Tenant-Id, with a gateway key.")] = None,
+    batch_outputs: Annotated[
+        bool,
+        typer.Option(
+            "--batch-outputs",
+            help="Look for outputs that cross a batch. Off by default: it can stop an unguarded server.",
+        ),
+    ] = False,
 ) -> None:
     """Check from outside that a server you run keeps two callers apart.
 
@@ -42,7 +49,9 @@ def audit(
 
     try:
         a, b = _caller("A", user_a, tenant_a), _caller("B", user_b, tenant_b)
-        settings = Settings(url, a, b, model, prompt_tokens, max_trials, effect, alpha, timeout)
+        settings = Settings(
+            url, a, b, model, prompt_tokens, max_trials, effect, alpha, timeout, batch_outputs
+        )
         _check_outputs([path for path in (json, html) if path])
         report = _run(settings)
         print_report(report, Console())
