@@ -7,14 +7,13 @@ prefill came between. And a retraction forgets the counts.
 from typing import Any
 
 import torch
-from sglang.srt.utils.common import is_pin_memory_available
 
 from kvguard.sglang import versions
 from kvguard.sglang.hooks import Hook
 
 
 def _on_device(tokens: Any, batch: Any) -> torch.Tensor:
-    pinned = torch.tensor(tokens, dtype=torch.int64, pin_memory=is_pin_memory_available(batch.device))
+    pinned = torch.tensor(tokens, dtype=torch.int64, pin_memory=batch.device == "cuda")
     # A prompt can end in a media marker, which lies beyond the vocabulary.
     return pinned.clamp_(max=batch.model_config.vocab_size - 1).to(batch.device, non_blocking=True)
 
