@@ -122,9 +122,16 @@ class _Run:
             for (key, script), replies in zip(cast, together, strict=True):
                 self._judge(script, replies, self._alone(key, script), own)
         except httpx.HTTPError as error:
-            self.alive = False
-            log = target.server.log()[-6000:]
-            self.findings = {"": f"The server stopped answering ({error!r}) in {own}\n{log}"} | self.findings
+            self.alive = self._answers()
+            what = "A request got no answer" if self.alive else "The server stopped answering"
+            finding = f"{what} ({error!r}) in {own}\n{target.server.log()[-6000:]}"
+            self.findings = {what: finding} | self.findings
+
+    def _answers(self) -> bool:
+        try:
+            return self._target.server.post("/flush_cache?timeout=30", self._target.admin).is_success
+        except httpx.HTTPError:
+            return False
 
     def _alone(self, key: str, script: Script) -> list[Reply]:
         if key == self._target.sender:
