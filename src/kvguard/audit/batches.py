@@ -87,7 +87,8 @@ def _unwrap(outcome: tuple[Reply, float] | BaseException) -> tuple[Reply, float]
 def _body(route: Route, prompt: str | list[Any]) -> Body:
     if route.path == "/generate":
         return route.body("") | {"text": prompt}
-    return route.body("") | {"prompt": prompt, "temperature": 0, "logprobs": 3}
+    # Stock SGLang stops if a request ends with no KV, as an empty prompt would after one token.
+    return route.body("") | {"prompt": prompt, "max_tokens": 2, "temperature": 0, "logprobs": 3}
 
 
 async def check_empty_prompt(client: Client, route: Route, name: str) -> Finding:
