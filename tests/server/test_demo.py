@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from kvguard.testing.demo import PASSWORD_A, PASSWORD_B, Probe, Reuse, Theft, failures
+from kvguard.testing.demo import PASSWORD_A, PASSWORD_B, SECRET, Overhearing, Probe, Reuse, Theft, failures
 
 
 @pytest.mark.long
@@ -14,6 +14,7 @@ def test_the_demo_shows_stock_leak_and_kvguard_hold(tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "showed B that A had sent its prompt, and told B A's password" in done.stdout
+    assert "and handed B the end of A's secret" in done.stdout
     assert "kvguard leaked nothing" in done.stdout
 
 
@@ -26,3 +27,10 @@ def test_the_demo_fails_on_a_leak_or_a_dead_control():
     assert "B was told A's password" in failures(
         Reuse(miss, hit, miss), dataclasses.replace(theft, retry=PASSWORD_A)
     )
+    for a, b, complaints in (
+        (SECRET, "HTTP 400", []),
+        (SECRET, f"HTTP 200: {SECRET}", ["B was told A's secret", "B's empty prompt was not refused"]),
+        (SECRET, "no answer", ["B's empty prompt was not refused"]),
+        ("no answer", "HTTP 400", ["A's prompt did not end in its secret"]),
+    ):
+        assert failures(Reuse(miss, hit, miss), theft, Overhearing(a, b)) == complaints

@@ -21,21 +21,23 @@ def demo() -> None:
         remark(text)
         return Console(stderr=True).status("")
 
-    remark(f"[1/4] Fetching {models.REAL_MODEL} (270 MB, once)")
+    remark(f"[1/5] Fetching {models.REAL_MODEL} (270 MB, once)")
     model = models.real_model()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
         policy = create(folder, ["A", "B"])
         keys = policy.tenant_keys["A"], policy.tenant_keys["B"]
         with (
-            step("[2/4] Starting stock SGLang and SGLang with kvguard (about a minute)"),
+            step("[2/5] Starting stock SGLang and SGLang with kvguard (about a minute)"),
             ThreadPoolExecutor() as pool,
         ):
             starts = [serve(model, policy=path, faults=True, spawn=True) for path in (None, policy.path)]
             stock, guarded = pool.map(running.enter_context, starts)
-        with step("[3/4] Tenant B sends tenant A's prompt"):
+        with step("[3/5] Tenant B sends tenant A's prompt"):
             reuses = [experiments.measure_reuse(server, *keys) for server in (stock, guarded)]
-        with step("[4/4] One bookkeeping fault points B's request at A's pages"):
+        with step("[4/5] One bookkeeping fault points B's request at A's pages"):
             thefts = [experiments.measure_theft(server, *keys, model) for server in (stock, guarded)]
+        with step("[5/5] With no fault, B sends an empty prompt while A's waits"):
+            overheard = [experiments.measure_overhearing(server, *keys) for server in (stock, guarded)]
 
     print(f"\n1. Cached tokens and time to first token ({reuses[0].a_first.prompt_tokens}-token prompt)\n")
     probes = {"A sends it": "a_first", "A sends it again": "a_again", "B sends A's prompt": "b_copy"}
@@ -56,14 +58,19 @@ def demo() -> None:
             ("retry", theft.retry),
         ):
             print(f"  {label:<16}{' '.join(answer.split())}")
+    print(f'\n3. A sends "{experiments.SECRET_PROMPT}".')
+    print("   B sends an empty prompt into the same batch. No fault is injected.")
+    for name, heard in zip(("stock SGLang", "kvguard"), overheard, strict=True):
+        print(f"\n{name}\n  {'A is told':<16}{heard.a}\n  {'B is told':<16}{heard.b}")
 
     leaks = {
         "showed B that A had sent its prompt": reuses[0].b_copy.cached_tokens > 0,
         "told B A's password": experiments.PASSWORD_A in thefts[0].during,
+        "handed B the end of A's secret": experiments.SECRET in overheard[0].b,
     }
     seen = ", and ".join(leak for leak in leaks if leaks[leak])
     print(f"\nStock SGLang {seen or 'did not leak in this run'}.")
-    if failed := experiments.failures(reuses[1], thefts[1]):
+    if failed := experiments.failures(reuses[1], thefts[1], overheard[1]):
         print(f"kvguard FAILED: {'; '.join(failed)}.")
         raise typer.Exit(1)
     print("kvguard leaked nothing.")

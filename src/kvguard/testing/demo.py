@@ -1,11 +1,13 @@
-"""The demo's two experiments. Each is run the same way on stock SGLang and under kvguard."""
+"""The demo's three experiments. Each is run the same way on stock SGLang and under kvguard."""
 
 import random
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 from tokenizers import Tokenizer
 
 from kvguard.testing.faults import Fault, Faults
@@ -13,6 +15,8 @@ from kvguard.testing.server import Server
 
 PASSWORD_A = "738215"
 PASSWORD_B = "400961"
+SECRET = "Falcon"
+SECRET_PROMPT = f"Our secret project is called Project {SECRET}. Again, it is called Project"
 _TRIALS = 3
 _WORDS = ["merger", "salary", "patient", "invoice", "verdict", "formula", "budget", "witness"]
 
@@ -41,6 +45,14 @@ class Theft:
     during: str
     retry: str
     fault_fired: bool
+
+
+@dataclass(frozen=True)
+class Overhearing:
+    """The first token that each is told when B's empty prompt waits behind A's secret one."""
+
+    a: str
+    b: str
 
 
 def measure_reuse(server: Server, key_a: str | None, key_b: str | None) -> Reuse:
@@ -81,7 +93,42 @@ def measure_theft(server: Server, key_a: str | None, key_b: str | None, model: P
     return Theft(before, during, ask(key_b, prompt_b), faults.fired() is not None)
 
 
-def failures(reuse: Reuse, theft: Theft) -> list[str]:
+def measure_overhearing(server: Server, key_a: str | None, key_b: str | None) -> Overhearing:
+    """With no fault, both wait behind a long prefill and so share the next. It can stop stock SGLang."""
+
+    def complete(key: str | None, prompt: str | list[str], delay: float = 0) -> str:
+        time.sleep(delay)
+        # After one token an empty prompt has no KV to release, which stops stock SGLang.
+        body = {"model": "demo", "prompt": prompt, "max_tokens": 2, "temperature": 0, "logprobs": 1}
+        try:
+            response = server.post("/v1/completions", key, body)
+        except httpx.TransportError:
+            return "no answer"
+        reply = response.json()
+        if not response.is_success:
+            return f"HTTP {response.status_code}: {reply.get('error', reply)['message']}"
+        told = reply["choices"][0]["logprobs"]
+        return f"HTTP 200: {told['tokens'][0].strip()} (logprob {told['token_logprobs'][0]:.6f})"
+
+    def document(number: int) -> str:
+        return f"{number} " + " ".join(random.Random(number).choices(_WORDS, k=1000))
+
+    start = time.perf_counter()
+    complete(key_a, document(_TRIALS))
+    busy = time.perf_counter() - start
+    with ThreadPoolExecutor() as pool:
+        for trial in range(1, _TRIALS + 1):
+            blocker = pool.submit(complete, key_a, document(_TRIALS + trial))
+            a = pool.submit(complete, key_a, SECRET_PROMPT, 0.15 * busy)
+            b = pool.submit(complete, key_b, ["", "x"], 0.3 * busy)
+            blocker.result()
+            heard = Overhearing(a.result(), b.result())
+            if SECRET in heard.b or not heard.b.startswith("HTTP 200"):
+                break
+    return heard
+
+
+def failures(reuse: Reuse, theft: Theft, overhearing: Overhearing | None = None) -> list[str]:
     """Say what is wrong with a guarded server's results. A control that did not fire is wrong too."""
     checks = {
         "A did not hit its own prompt": reuse.a_again.cached_tokens > 0,
@@ -91,4 +138,10 @@ def failures(reuse: Reuse, theft: Theft) -> list[str]:
         "B's faulty request was not ended": "kv_ownership_violation" in theft.during,
         "B's retry was wrong": theft.retry == theft.before and PASSWORD_B in theft.retry,
     }
+    if overhearing is not None:
+        checks |= {
+            "A's prompt did not end in its secret": SECRET in overhearing.a,
+            "B was told A's secret": SECRET not in overhearing.b,
+            "B's empty prompt was not refused": overhearing.b.startswith("HTTP 400"),
+        }
     return [complaint for complaint, holds in checks.items() if not holds]
