@@ -6,6 +6,7 @@ import random
 import re
 import types
 
+import neighbours
 import pytest
 from traffic import Stock, events, make_policy, prompt, started_together, stream, together
 
@@ -262,3 +263,51 @@ def test_churn_raises_no_false_alarm_and_gives_stocks_tokens(site):
     assert all(site.stock.agrees(tokens, answer["output_ids"]) for tokens, answer in seen)
     assert any(answer["meta_info"]["num_retractions"] for _, answer in seen)
     assert any(answer["meta_info"]["cached_tokens"] for _, answer in seen)
+
+
+@pytest.mark.parametrize("name", neighbours.pairs(chunk=32))
+def test_a_reply_is_what_its_request_gets_alone(site, name):
+    """Each pair's control is in test_stock_faults.py."""
+    assert not neighbours.pair_differences(site.server, site.acme, neighbours.pairs(site.chunk)[name])
+
+
+def test_requests_with_different_options_share_a_batch(site):
+    bodies = neighbours.mixed_options()
+    responses = neighbours.send_together(site.server, site.acme, *bodies)
+    assert not neighbours.differences(site.server, site.acme, bodies, responses)
+
+
+def test_a_row_without_a_distribution_troubles_no_other(site):
+    plain = neighbours.body(14, 8)
+    responses = neighbours.send_together(site.server, site.acme, plain, neighbours.barred(10))
+    assert not neighbours.differences(site.server, site.acme, [plain], responses[:1])
+
+
+def test_a_refused_request_for_a_sampling_mask_troubles_no_other(site):
+    bodies = [
+        neighbours.body(length, tokens, return_sampling_mask=True) for length, tokens in ((14, 1), (10, 0))
+    ]
+    served, refused = neighbours.send_together(site.server, site.acme, *bodies)
+    assert served.json()["meta_info"]["output_token_sampling_mask"] == [served.json()["output_ids"]]
+    assert refused.status_code == 400
+    assert "max_new_tokens" in refused.text
+
+
+@pytest.mark.parametrize("step", [0, 2])
+def test_a_withheld_step_sends_no_sampling_mask_and_shifts_no_other(site, step):
+    victim, other = (
+        neighbours.body(length, 6, return_sampling_mask=True, cache_salt=next(salts)) for length in (14, 10)
+    )
+    site.faults.arm(Fault("index", victim["input_ids"], step=step, position=3, value=10**8))
+    site.faults.gather(2)
+    chunks, bystander = together(
+        lambda: stream(site.server, site.acme, victim),
+        lambda: site.server.post("/generate", site.acme, other).json(),
+    )
+    assert site.faults.fired()
+    assert "kv_ownership_violation" in json.dumps(chunks[-1])
+    sent = [len(chunk["meta_info"]["output_token_sampling_mask"]) for chunk in chunks if "meta_info" in chunk]
+    assert max(sent, default=0) == step
+    assert bystander["meta_info"]["output_token_sampling_mask"] == [
+        [token] for token in bystander["output_ids"]
+    ]

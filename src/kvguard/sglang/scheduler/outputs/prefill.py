@@ -65,10 +65,7 @@ def _cut_logprobs(batch: Any, result: Any) -> dict[Any, slice]:
 
 
 def _cut_states(processor: Any, batch: Any, result: Any) -> dict[Any, _States]:
-    # A draft model needs every token's state, whichever mode the server and the requests have.
-    every_token = (
-        processor._get_prefill_hidden_capture_mode(batch).is_full() or not batch.spec_algorithm.is_none()
-    )
+    every_token = processor._get_prefill_hidden_capture_mode(batch).is_full()
     counts = result.extend_input_len_per_req if every_token else [1] * len(batch.reqs)
     # A captured graph may pad the end.
     if sum(counts) <= len(result.logits_output.hidden_states):

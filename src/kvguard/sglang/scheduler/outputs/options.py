@@ -15,8 +15,6 @@ def _objection(scheduler: Any, req: Any) -> str | None:
         return "This server runs an embedding model, which generates no tokens."
     if req.return_sampling_mask and req.is_prefill_only:
         return "return_sampling_mask needs max_new_tokens of at least 1."
-    if _reads_outside_its_row(req):
-        return "The prompt is too long to be scored whole."
     if scheduler.enable_hierarchical_cache and captures.asked_for(req):
         return (
             "return_routed_experts and return_indexer_topk are not allowed on this server: "
@@ -47,8 +45,6 @@ def _refuse(req: Any, objection: str) -> None:
 def _settle(scheduler: Any, req: Any) -> None:
     if not scheduler.is_generation:  # or SGLang ignores the `dimensions` of the whole batch
         req.sampling_params.max_new_tokens = req.sampling_params.min_new_tokens = 0
-    if req.token_type_ids is not None:  # they are not cut with the prompt
-        req.token_type_ids = req.token_type_ids[: len(req.origin_input_ids)]
     if req.tokenizer is None:  # one row's `min_new_tokens` asks every row's tokenizer
         req.tokenizer = scheduler.tokenizer
     sampler.settle_temperature(req)
@@ -60,6 +56,11 @@ def _add_request_to_queue(original: Hook, scheduler: Any, req: Any, *args: Any, 
             _refuse(req, objection)
         _settle(scheduler, req)
     original(scheduler, req, *args, **kwargs)
+    # Only now is the prompt final: other hooks may have refused the request.
+    if _reads_outside_its_row(req):
+        _refuse(req, "The prompt is too long to be scored whole.")
+    if req.token_type_ids is not None:
+        req.token_type_ids = req.token_type_ids[: len(req.origin_input_ids)]
 
 
 HOOKS: dict[str, Hook] = {
