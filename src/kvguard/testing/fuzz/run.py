@@ -168,7 +168,7 @@ class _Run:
                 return
             if one.status != other.status and repeatable:
                 found = f"status {one.status} ({one.content!s:.200}), and {other.status} alone"
-            elif (repeatable := repeatable and _is_repeatable(call)) and one.status == 200:
+            elif one.status == 200 and (repeatable := repeatable and _is_repeatable(call)):
                 self.counts["compared"] += 1
                 found = next(differences(one.content, other.content), "")
             else:
@@ -185,7 +185,7 @@ def _is_repeatable(call: Call) -> bool:
     if call.path == "/open_session":
         return isinstance(body.get("session_id"), str)
     if call.path == "/vertex_generate":
-        body = body["parameters"] or {}
+        body = body["parameters"] if isinstance(body["parameters"], dict) else {}
     params = body.get("sampling_params", body.get("options", body))
     given = {"sampling_params", "options", "temperature"} & body.keys()
     if call.path == "/vertex_generate" or given:
