@@ -107,7 +107,7 @@ class Admission:
             return
         _require_prompt(tokenized)
         samples = getattr(self.obj, "parallel_sample_num", 1)
-        self._costs.add(tokenized, samples, self.front.manager.context_len)
+        self._costs.add(tokenized, samples, self.front.manager.model_config.context_len)
         # A tokenizer may know more tokens than its model. Media processors add markers beyond both.
         if item.input_ids is None and not tokenized.mm_inputs:
             check_token_ids(tokenized.input_ids, self.front.manager.model_config.vocab_size)

@@ -137,7 +137,9 @@ class _Run:
         if key == self._target.sender:
             return self._count(self._send(key, script))
         if repr(script) not in self._known:
-            self._known[repr(script)] = self._count(self._send(key, script))
+            [reply] = self._known[repr(script)] = self._count(self._send(key, script))
+            if reply.status != 200:  # a server that refused everything would otherwise pass
+                self.findings.setdefault("refused", f"The neighbour was refused: {reply}\n  in {script}")
         return self._known[repr(script)]
 
     def _count(self, replies: list[Reply]) -> list[Reply]:

@@ -42,7 +42,7 @@ class Scripts:
 
     def of_sender(self) -> st.SearchStrategy[Script]:
         served = [path for path in self._paths if ROUTES[path].runs_model and self._suits(path)]
-        paths = [*self._paths, *served * 2, *(_BUSIEST if self._generates else _EMBEDS[:1]) * 5]
+        paths = [*(_BUSIEST if self._generates else _EMBEDS[:1]) * 5, *served * 2, *self._paths]
         calls = {path: self._call(path) for path in self._paths}
         one = st.sampled_from(paths).flatmap(calls.__getitem__).map(lambda call: [call])
         return mostly(one, self._session() | self._stored()) if self._generates else one
