@@ -6,6 +6,7 @@ import pytest
 import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
+from sglang.srt.entrypoints.openai.responses_adapters import encode_reasoning_state
 
 from kvguard.serving import json_shape
 from kvguard.serving.json_shape import JsonShape, ShapeError
@@ -14,6 +15,7 @@ from kvguard.sglang.front import threads
 from kvguard.sglang.front.bodies import Body
 from kvguard.sglang.front.refusals import Refusal
 from kvguard.sglang.front.routes import ROUTES
+from kvguard.testing import tiny_model
 from kvguard.testing.server import bearer, greedy
 
 
@@ -52,6 +54,12 @@ EMBEDDING = {
     "/v1/embeddings": lambda p: {"input": p},
     "/v1/classify": lambda p: {"input": p},
     "/v1/rerank": lambda p: {"query": p, "documents": ["a"]},
+}
+BOMB = {
+    "type": "reasoning",
+    "id": "r",
+    "summary": [],
+    "encrypted_content": encode_reasoning_state("a" * 2**21),
 }
 PROMPTED = GENERATING | COUNTING | EMBEDDING
 
@@ -170,11 +178,10 @@ def test_the_policys_limit_on_a_body_gives_413_in_each_routes_shape(site):
 @pytest.mark.parametrize("path", PROMPTED)
 def test_a_prompt_that_cannot_fit_is_refused_by_kvguard(site, path):
     # The first is refused by its characters, and the second by the tokens of its beginning.
-    lengths = (4_500_000, 400_000) if path in COUNTING else (2_500_000, 200_000)
-    for words in lengths[: 1 if path in EMBEDDING else 2]:
+    for words in (2_500_000, 200_000) if path in GENERATING else (2_500_000,):
         response = site.post(path, "acme", PROMPTED[path]("red " * words))
         assert response.status_code == 400
-        assert "maximum context length of" in response.text or path == "/v1/systemone"
+        assert "is longer than the" in response.text or path == "/v1/systemone"
 
 
 @pytest.mark.parametrize("path", GENERATING | COUNTING)
@@ -195,6 +202,9 @@ def test_tokens_can_be_counted_beyond_the_context(site):
     [
         ("/v1/chat/completions", user("a") | {"n": 10**6}, 400, "the limit is 4,096"),
         ("/v1/completions", {"prompt": ["a"] * 3000, "n": 2}, 400, "6,000 sequences"),
+        ("/generate", {"input_ids": [[5], [5] * 20_000]}, 400, "maximum context length of 16,384"),
+        ("/v1/decisions", dict.fromkeys(map(str, range(2000))), 400, "2,002 fields"),
+        ("/v1/responses", {"model": "tiny", "input": [BOMB]}, 400, "encrypted_content expands"),
         ("/v1/embeddings", {"input": ["a"] * 5000}, 400, "the limit is 4,096"),
         ("/v1/score", {"query": "a" * 60_000, "items": ["a"] * 4000}, 400, "a copy for each"),
         ("/v1/chat/completions", user("a") | {"tools": [{"type": "function"}] * 20_000}, 400, "JSON values"),
@@ -247,3 +257,18 @@ def test_a_malformed_body_is_a_400_on_every_route(site):
 def test_a_request_on_which_its_route_fails_is_a_400(site, path, body):
     response = site.post(path, "acme", body)
     assert (response.status_code, "SGLang cannot read this request" in response.text) == (400, True)
+
+
+@pytest.mark.long
+def test_a_server_that_truncates_keeps_the_beginning_of_any_prompt(new_site):
+    flags = ("--allow-auto-truncate", "--context-length", "1024", "--served-model-name", "tiny")
+    with new_site().running(tiny_model(), *flags) as site:
+        prompt = site.prompt(2000)
+        for path, field in (("/generate", "meta_info"), ("/v1/chat/completions", "usage")):
+            short, long = (
+                site.post(path, "acme", GENERATING[path](text)).raise_for_status().json()[field]
+                for text in (prompt, prompt + " red" * 2_500_000)
+            )
+            assert long["prompt_tokens"] == short["prompt_tokens"] > 1000
+            assert long.get("prompt_tokens_details", long)["cached_tokens"] > 1000
+        assert site.post("/generate", "acme", greedy([5] * 300_000, 2)).status_code == 200

@@ -1,4 +1,6 @@
+import inspect
 import itertools
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 
 from kvguard.serving import histories
 from kvguard.serving.histories import Histories
+from kvguard.sglang.versions import IS_1_0
 from kvguard.testing.server import greedy
 
 NAMES = (f"session-{number}" for number in itertools.count())
@@ -86,6 +89,18 @@ def test_each_turn_equals_its_history_sent_alone(site, steps):
             known = {rid: (*kept[:2], rid == params.get("rid")) for rid, kept in known.items()}
         known[own] = (whole, alone["output_ids"], True)
     site.post("/close_session", "acme", {"session_id": name})
+
+
+@pytest.mark.skipif(IS_1_0, reason="SGLang 1.0 refuses every replacement")
+def test_stock_raises_in_its_scheduler_on_replacing_everything():
+    from sglang.srt.managers.io_struct import SessionParams
+    from sglang.srt.session.session_controller import Session, SessionReqNode
+
+    stock = Session(1000)
+    stock.req_nodes["first"] = SessionReqNode(SimpleNamespace(rid="first", finished_reason="length"))
+    second = SimpleNamespace(session_params=SessionParams(replace=True))
+    with pytest.raises(RuntimeError, match="changed size"):
+        inspect.unwrap(Session.create_req)(stock, second, None, 100)
 
 
 def test_replacing_everything_ends_the_running_turn_and_forgets_the_rest(site, session):

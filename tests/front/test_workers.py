@@ -113,3 +113,11 @@ def test_a_suspension_ends_streams_on_both_workers(site, on):
         site.document["tenants"]['o"dd\\ñame {x}']["suspended"] = True
         site.save()
         assert [list(events)[-1]["error"]["code"] for events in (first, second)] == [403, 403]
+
+
+def test_sessions_are_counted_over_both_workers(site, on):
+    who = site.add_tenant(max_sessions=2)
+    first, second = on(0), on(1)
+    site.until(lambda: all(worker.get("/v1/models", who).is_success for worker in (first, second)))
+    opened = [worker.post("/open_session", who, {"capacity_of_str_len": 1}) for worker in (first, second) * 2]
+    assert [response.status_code for response in opened] == [200, 200, 429, 429]

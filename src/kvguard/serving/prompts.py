@@ -8,6 +8,8 @@ MAX_SEQUENCES = 4096
 MAX_EXPANDED_CHARACTERS = 2**27
 """A request's prompts once each batch item and sample has its own copy. A token id counts as 4."""
 MAX_CHARACTERS_PER_TOKEN = 64
+MIN_COUNTED_TOKENS = 2**18
+MIN_COUNTED_CHARACTERS = 2**21
 
 _USUAL_CHARACTERS_PER_TOKEN = 4
 _PIECE = 16384
@@ -32,13 +34,19 @@ class PromptError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class PromptLimit:
-    tokens: int
+    context: int
     keep: Literal["start", "end"] | None = None
     """Which part of a longer prompt the server keeps, if it truncates."""
+    counting: bool = False
+    """Clients count a text's tokens to learn whether it fits, so it may be longer than the context."""
+
+    @property
+    def tokens(self) -> int:
+        return max(2 * self.context, MIN_COUNTED_TOKENS) if self.counting else self.context
 
     @property
     def characters(self) -> int:
-        return self.tokens * MAX_CHARACTERS_PER_TOKEN
+        return max(self.context * MAX_CHARACTERS_PER_TOKEN, MIN_COUNTED_CHARACTERS if self.counting else 0)
 
     def fit(self, text: str, count_tokens: Callable[[str], int]) -> str:
         """Return `text`, or, when truncating, a part that still has too many tokens. Raises PromptError.
@@ -71,9 +79,10 @@ class PromptLimit:
                 f"the limit is {MAX_SEQUENCES:,}"
             )
         common = [body[name] for name in _PROMPT_FIELDS if name in body and name not in batch_fields]
+        ids = max((len(prompt) for prompt in common + items if _is_token_ids(prompt)), default=0)
         shared = self._length(common + _items(body.get("label_token_ids"))[:1])
         lengths = [self._length([item]) for item in items]
-        if self.keep is None and shared + max(lengths, default=0) > self.characters:
+        if self.keep is None and (ids > self.tokens or shared + max(lengths, default=0) > self.characters):
             raise self._too_long()
         total = (shared * copies + sum(lengths)) * samples
         if copies * samples > 1 and total > MAX_EXPANDED_CHARACTERS:
@@ -85,7 +94,7 @@ class PromptLimit:
 
     def _length(self, values: list[Any]) -> int:
         """In characters, without the media that is inside messages."""
-        most = max(2 * self.tokens, _MIN_PROMPT_PARTS)
+        most = max(2 * self.context, _MIN_PROMPT_PARTS)
         length = 0
         for value in values:
             if isinstance(value, str):
@@ -101,6 +110,10 @@ class PromptLimit:
         return length
 
     def _too_long(self) -> PromptError:
+        if self.counting:
+            return PromptError(
+                f"the text is longer than the limit: {self.tokens:,} tokens, {self.characters:,} characters"
+            )
         return PromptError(f"the prompt is longer than the maximum context length of {self.tokens:,} tokens")
 
 

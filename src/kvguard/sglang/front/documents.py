@@ -8,8 +8,6 @@ from kvguard.sglang.front.identity import Visit
 from kvguard.sglang.front.refusals import Refusal
 from kvguard.sglang.front.routes import Route
 
-MIN_COUNTED_TOKENS = 2**18
-"""Clients count the tokens of a text to learn whether it fits, so those routes take more than the model."""
 LARGE_BYTES = 16384
 LARGE_PARTS = 256
 """A smaller request is rendered and tokenized in a few milliseconds."""
@@ -38,7 +36,7 @@ def take_in(visit: Visit, route: Route, body: Body, document: Any, manager: Any)
         characters = limit.check(fields, route.batch) if route.runs_model or route.counts_tokens else 0
     except PromptError as error:
         raise Refusal("too_large", str(error), 400) from None
-    visit.prompt_limit = limit
+    visit.prompt_limit, visit.bytes_left = limit, limit.characters
     visit.is_large = (
         max(body.size, characters) > LARGE_BYTES
         or body.parts > LARGE_PARTS
@@ -56,7 +54,7 @@ def take_in(visit: Visit, route: Route, body: Body, document: Any, manager: Any)
 def _prompt_limit(route: Route, fields: dict[str, Any], manager: Any) -> PromptLimit:
     context = manager.model_config.context_len
     if route.counts_tokens:
-        return PromptLimit(max(2 * context, MIN_COUNTED_TOKENS))
+        return PromptLimit(context, counting=True)
     asked = fields.get("truncate", "END") if route.dialect == "cohere" else fields.get("embedding_truncate")
     if asked == "START":
         return PromptLimit(context, keep="end")

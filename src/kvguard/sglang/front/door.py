@@ -136,7 +136,6 @@ class Door:
         if visit.refusal is not None:
             raise visit.refusal
         documents.take_in(visit, route, body, document, manager)
-        visit.bytes_left = self.front.policy.limits.max_body_bytes - body.size
         return visit
 
     async def _visit(self, visit: Visit, route: Route, scope: Scope, receive: Receive, send: Send) -> None:

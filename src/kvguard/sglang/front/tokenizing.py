@@ -7,6 +7,9 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+from pydantic import BaseModel
+from starlette.responses import Response
+
 from kvguard.serving.prompts import PromptError
 from kvguard.sglang.front import threads
 from kvguard.sglang.front.identity import tenant_visit
@@ -49,7 +52,7 @@ def _decode_reasoning(original: Hook, blob: Any) -> Any:
         except (ValueError, zlib.error):
             return None
         if visit.bytes_left < 0:
-            raise Refusal("too_large", "encrypted_content expands to more than the limit on a body")
+            raise Refusal("too_large", "encrypted_content expands to more than the model's context", 400)
     return original(blob)
 
 
@@ -57,6 +60,18 @@ async def _begin_in_thread(original: Hook, *args: Any, **kwargs: Any) -> Any:
     """For handlers that await nothing before `generate_request`."""
     handling = original(*args, **kwargs)
     return await (threads.begin_in_thread(handling) if threads.needs_thread() else handling)
+
+
+async def _tokenize(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    """FastAPI would write the reply on the loop, token by token."""
+
+    async def written() -> Any:
+        reply = await original(*args, **kwargs)
+        if threads.is_in_thread() and isinstance(reply, BaseModel):
+            return Response(reply.model_dump_json(), media_type="application/json")
+        return reply
+
+    return await _begin_in_thread(written)
 
 
 async def tokenize_texts(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +121,6 @@ _HANDLERS = (
     "openai.serving_rerank.OpenAIServingRerank._handle_non_streaming_request",
     "openai.serving_responses.OpenAIServingResponses._make_request",
     "openai.serving_score.OpenAIServingScore._handle_non_streaming_request",
-    "openai.serving_tokenize.OpenAIServingTokenize._handle_non_streaming_request",
     "openai.serving_tokenize.OpenAIServingDetokenize._handle_non_streaming_request",
 )
 
@@ -117,5 +131,6 @@ HTTP_HOOKS: dict[str, Hook] = {
     f"{_APIS}.openai.parallel_prompt_encode.encode_prompt_segments": _encode_segments,
     f"{_APIS}.openai.responses_adapters.decode_reasoning_state": _decode_reasoning,
     f"{_APIS}.openai.serving_base.OpenAIServingBase.handle_request": _handle_request,
+    f"{_APIS}.openai.serving_tokenize.OpenAIServingTokenize._handle_non_streaming_request": _tokenize,
     **{f"{_APIS}.{handler}": _begin_in_thread for handler in _HANDLERS},
 }

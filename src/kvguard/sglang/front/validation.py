@@ -5,7 +5,8 @@ Pydantic reports every wrong item of a list, once for each member of a union, an
 
 from typing import Any
 
-from pydantic import BaseModel
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import SchemaValidator
 
 from kvguard.serving.text import shorten
@@ -14,8 +15,25 @@ from kvguard.sglang.hooks import Hook
 
 MAX_ERRORS = 10
 
+_MAX_LISTED = 1000
 _COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
 _NOT_SCHEMAS = ("default", "metadata", "serialization", "config")
+
+
+class _Validator:
+    """Unknown fields are all reported even so, and listing them costs more than finding them."""
+
+    def __init__(self, inner: SchemaValidator) -> None:
+        self._inner = inner
+
+    def validate_python(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._inner.validate_python(*args, **kwargs)
+        except ValidationError as error:
+            if (count := error.error_count()) <= _MAX_LISTED:
+                raise
+        message = f"{count:,} fields are unknown or wrong"
+        raise RequestValidationError([{"type": "value_error", "loc": ("body",), "msg": message}])
 
 
 def stop_at_first_errors(app: Any) -> None:
@@ -24,7 +42,7 @@ def stop_at_first_errors(app: Any) -> None:
     for route in app.routes:
         for field in route.dependant.body_params if hasattr(route, "dependant") else ():
             adapter, kind = field._type_adapter, field.field_info.annotation
-            adapter.validator = _fail_fast(adapter.core_schema)
+            adapter.validator = _Validator(_fail_fast(adapter.core_schema))
             # Some routes build another route's request from their own.
             if isinstance(kind, type) and issubclass(kind, BaseModel) and kind not in done:
                 done.add(kind)
