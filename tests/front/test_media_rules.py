@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from sglang.srt.managers.io_struct import GenerateReqInput
-from sglang.srt.managers.schedule_batch import Modality, MultimodalDataItem, MultimodalProcessorOutput
+from sglang.srt.multimodal.processors.qwen_vl import Modality, MultimodalDataItem, MultimodalProcessorOutput
 
 from kvguard.serving.media import Intake, MediaError, check_frames, check_source
 from kvguard.sglang.front.media import screen

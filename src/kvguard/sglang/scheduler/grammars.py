@@ -1,3 +1,178 @@
-from kvguard.sglang.hooks import Hook
+"""A grammar that is slow or that fails, as it compiles or as it matches, harms only its sender."""
 
-HOOKS: dict[str, Hook] = {}
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+from sglang.srt.constrained.base_grammar_backend import InvalidGrammarObject
+from sglang.srt.managers.schedule_batch import FINISH_ABORT
+
+from kvguard.policy.reading import collector_paused
+from kvguard.serving.allowance import Allowance
+from kvguard.serving.grammars import Lanes, TriedCompiler
+from kvguard.serving.sandbox import Sandbox
+from kvguard.sglang.hooks import Hook
+from kvguard.sglang.scheduler.admission import open_ticket
+from kvguard.sglang.scheduler.patterns import REQ
+from kvguard.sglang.scheduler.ranks import Ranks
+
+TOO_SLOW = "the grammar takes too long to match: simplify it"
+FAILED = "the grammar cannot go on: it allows no next token with these sampling parameters, or it failed"
+
+_FREE_SECONDS = 0.02
+_BRIEF_POLL = 50e-6
+
+
+class Grammars:
+    """One for each scheduler. It is also the executor of SGLang's grammar backend."""
+
+    def __init__(self, scheduler: Any, sandbox: Sandbox) -> None:
+        manager = scheduler.grammar_manager
+        self.tenant = ""
+        """Whose request SGLang is taking in."""
+        self._scheduler, self._backend = scheduler, manager.grammar_backend
+        self._ranks = Ranks(scheduler.dp_tp_cpu_group)
+        self._lanes = Lanes(total=64, each=2)
+        self._allowance = Allowance(burst=1.0, share=0.1)
+        self._poll, self._polled_at = manager.SGLANG_GRAMMAR_POLL_INTERVAL, -1
+        if self._backend is not None:
+            self._backend.executor = self
+        inner = getattr(self._backend, "grammar_backend", self._backend)
+        if hasattr(inner, "grammar_compiler"):
+            seconds = self._poll * manager.SGLANG_GRAMMAR_MAX_POLL_ITERATIONS
+            inner.grammar_compiler = TriedCompiler(
+                inner.grammar_compiler, inner._tokenizer_info, sandbox, seconds
+            )
+        else:
+            sandbox.close()
+
+    def submit(self, dispatch: Callable[[Any, bool], Any], key: Any, reasoning: bool) -> Future[Any]:
+        def work() -> Any:
+            # The requests of a batch all miss, and then wait for each other.
+            if (cached := self._backend.cache.get(key)) is None:
+                return dispatch(key, reasoning)
+            grammar = cached.copy()
+            grammar.maybe_init_reasoning(reasoning)
+            return grammar
+
+        return self._lanes.submit(self.tenant, work)
+
+    def poll(self, sglangs_poll: Callable[[], list[Any]]) -> list[Any]:
+        """SGLang sleeps while any grammar compiles. It may, but only when there is no step to run."""
+        scheduler = self._scheduler
+        idle, self._polled_at = self._polled_at == scheduler.forward_ct, scheduler.forward_ct
+        scheduler.grammar_manager.SGLANG_GRAMMAR_POLL_INTERVAL = self._poll if idle else _BRIEF_POLL
+        ready = sglangs_poll()
+        # A compilation near its limits may fail on one rank alone.
+        failures = self._ranks.highest([int(req.grammar is None) for req in ready]) if ready else []
+        for req, failed in zip(ready, failures, strict=True):
+            if failed and req.grammar is not None:
+                message = "the grammar is too costly to compile"
+                self._backend.set_cache(req.grammar_key, InvalidGrammarObject(message))
+                req.set_finish_with_abort(message)
+        return ready
+
+    def charge(self, reqs: list[Any]) -> None:
+        """After each step: end the requests whose matching has used up their tenant's allowance."""
+        if not (matching := [req for req in reqs if req.grammar is not None]):
+            return
+        overruns = []
+        for req in matching:
+            meter, tenant = _meter(req.grammar), req.kvguard.namespace.tenant
+            excess, meter.seconds = meter.seconds - _FREE_SECONDS, 0.0
+            overruns.append(int(excess > self._allowance.available(tenant)))
+            self._allowance.spend(tenant, excess)
+        for req, overrun in zip(matching, self._ranks.highest(overruns), strict=True):
+            if overrun and not req.finished() and req.to_finish is None:
+                _meter(req.grammar).stopped = True
+                req.to_finish = _refusal(TOO_SLOW)
+
+
+@dataclass(slots=True)
+class _Meter:
+    seconds: float = 0.0
+    stopped: bool = False
+    """Its request is about to end, and its matcher is called no more."""
+
+
+def _meter(grammar: Any) -> _Meter:
+    matcher = getattr(grammar, "grammar", None) or grammar  # a reasoning model's grammar wraps another
+    meter: _Meter = vars(matcher).setdefault("kvguard_meter", _Meter())
+    return meter
+
+
+def _refusal(message: str) -> Any:
+    return FINISH_ABORT(message, HTTPStatus.BAD_REQUEST, "BadRequestError")
+
+
+def _init_scheduler(original: Hook, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    sandbox = Sandbox()  # before the model is loaded
+    original(scheduler, *args, **kwargs)
+    scheduler.kvguard_grammars = Grammars(scheduler, sandbox)
+
+
+def _process_req_with_grammar(original: Hook, manager: Any, req: Any) -> Any:
+    params = req.sampling_params
+    if any(
+        text is not None for text in (params.json_schema, params.regex, params.ebnf, params.structural_tag)
+    ):
+        scheduler = manager.scheduler
+        admitted = getattr(req, "kvguard", None)
+        namespace = (
+            admitted.namespace if admitted else open_ticket(scheduler.tree_cache.setup.policy.keyring, req)
+        )
+        scheduler.kvguard_grammars.tenant = namespace.tenant
+    return original(manager, req)
+
+
+def _get_ready_grammar_requests(original: Hook, manager: Any) -> Any:
+    return manager.scheduler.kvguard_grammars.poll(lambda: original(manager))
+
+
+def _process_batch_result(original: Hook, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    reqs = list(batch.reqs)
+    result = original(scheduler, batch, *args, **kwargs)
+    scheduler.kvguard_grammars.charge(reqs)
+    return result
+
+
+def _match(original: Hook, grammar: Any, *args: Any, **kwargs: Any) -> None:
+    meter = _meter(grammar)
+    if meter.stopped:
+        return
+    with collector_paused():
+        began = time.thread_time()
+        try:
+            original(grammar, *args, **kwargs)
+        except RuntimeError:  # XGrammar's own; SGLang expects only the ValueError for a refused token
+            meter.stopped = True
+        finally:
+            meter.seconds += time.thread_time() - began
+
+
+def _update_finish_state(original: Hook, req: Any, *args: Any, **kwargs: Any) -> Any:
+    if req.grammar is not None and not req.finished():
+        pending = req.to_finish
+        refused_token = str(getattr(pending, "message", "")).startswith("Grammar accept_token failed")
+        if refused_token or (pending is None and _meter(req.grammar).stopped):
+            req.to_finish = _refusal(FAILED)
+    return original(req, *args, **kwargs)
+
+
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+_MANAGER = "sglang.srt.constrained.grammar_manager.GrammarManager"
+_XGRAMMAR = "sglang.srt.constrained.xgrammar_backend.XGrammarGrammar"
+
+HOOKS: dict[str, Hook] = {
+    f"{_SCHEDULER}.__init__": _init_scheduler,
+    f"{_SCHEDULER}.process_batch_result": _process_batch_result,
+    f"{_MANAGER}.process_req_with_grammar": _process_req_with_grammar,
+    f"{_MANAGER}.get_ready_grammar_requests": _get_ready_grammar_requests,
+    f"{_XGRAMMAR}.accept_token": _match,
+    f"{_XGRAMMAR}.fill_vocab_mask": _match,
+    f"{_XGRAMMAR}.rollback": _match,
+    f"{REQ}.update_finish_state": _update_finish_state,
+}
