@@ -130,14 +130,16 @@ def test_a_request_that_could_never_fit_is_refused_and_blocks_nobody(site):
     assert site.hit("reserving", [*prompt(5, 1000), 5]) == 1000
 
 
-@pytest.mark.parametrize(("count", "new_tokens"), [(300, 200), (2, 6000)])
+@pytest.mark.parametrize(("count", "new_tokens"), [(300, 1000), (2, 7000)])
 def test_a_neighbour_is_served_while_one_tenant_asks_for_the_whole_pool(site, count, new_tokens):
     flush(site)
     with flood(site.server, site.policy.tenant_keys["flood"], prompts(12, count), new_tokens) as running:
         assert site.hit("t0", PUBLIC + prompt(12, 16)) == 512
-        assert len(site.send("t1", prompt(13, 3000), 4)["output_ids"]) == 4  # more than is free
+        roomy = greedy(prompt(13, 16), 3000)  # it stops at its first word
+        roomy["sampling_params"]["stop"] = " "
+        assert site.server.post("/generate", site.policy.tenant_keys["t1"], roomy).status_code == 200
         assert site.server.get("/health_generate").status_code == 200
-        assert len(running.ended) < count / 2 and not running.errors
+        assert not running.ended and not running.errors
     assert site.faults.pool().items() >= WHOLE.items()
 
 

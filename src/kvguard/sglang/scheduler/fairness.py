@@ -168,9 +168,9 @@ def _retraction_order(original: Hook, reqs: list[Any]) -> list[int]:
     return [places[job.request] for job in keeping_order(map(job_of, places))]
 
 
-def _order_preallocation(original: Hook, entrance: Any, *args: Any) -> None:
+def _order_preallocation(original: Hook, entrance: Any, *args: Any, **kwargs: Any) -> None:
     """A decode server admits a request by allocating its prompt's pages, right after this poll."""
-    original(entrance, *args)
+    original(entrance, *args, **kwargs)
     scheduler = entrance.scheduler
     turns = _turns(scheduler)
     turns.review(scheduler, scheduler.running_batch)
