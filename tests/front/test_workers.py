@@ -22,6 +22,7 @@ def site(new_site):
         "--max-total-tokens",
         "32768",
         SGLANG_TIMEOUT_KEEP_ALIVE="600",
+        SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT="300",  # a busy machine starts a worker slowly
     ) as site:
         site.until(lambda: site.server.log().count("fired up") == 2, seconds=300)
         yield site
