@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 MAX_SEQUENCES = 4096
+"""In one request: its prompts times `n`."""
 MAX_EXPANDED_CHARACTERS = 2**27
 """A request's prompts once each batch item and sample has its own copy. A token id counts as 4."""
 MAX_CHARACTERS_PER_TOKEN = 64

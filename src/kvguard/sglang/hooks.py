@@ -3,7 +3,9 @@
 SGLang logs and drops a hook that it cannot apply, so nothing may be served until `verify` has passed.
 """
 
+import functools
 import pkgutil
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,10 +17,26 @@ Hook = Callable[..., Any]
 """Called with the original function, then with the arguments that it was to get."""
 
 
-def attach(hooks: Mapping[str, Hook]) -> None:
+class _Chain:
+    """Several hooks on one target, of which SGLang would warn at every start. Later ones run further out."""
+
+    def __init__(self, hooks: list[Hook]) -> None:
+        self.hooks = hooks
+
+    def __call__(self, original: Hook, /, *args: Any, **kwargs: Any) -> Any:
+        for hook in self.hooks:
+            original = functools.partial(hook, original)
+        return original(*args, **kwargs)
+
+
+def attach(*tables: Mapping[str, Hook]) -> None:
     """Register each hook around its dotted target. SGLang applies them once all plugins have loaded."""
-    for target, hook in hooks.items():
-        HookRegistry.register(target, hook, HookType.AROUND)
+    by_target = defaultdict(list)
+    for table in tables:
+        for target, hook in table.items():
+            by_target[target].append(hook)
+    for target, hooks in by_target.items():
+        HookRegistry.register(target, hooks[0] if len(hooks) == 1 else _Chain(hooks), HookType.AROUND)
 
 
 def verify(hooks: Mapping[str, Hook]) -> None:
@@ -36,7 +54,8 @@ def _runs(target: str, hook: Hook) -> bool:
     except (AttributeError, ImportError):
         return False
     while function is not None:
-        if any(cell.cell_contents is hook for cell in getattr(function, "__closure__", None) or ()):
-            return True
+        for held in (cell.cell_contents for cell in getattr(function, "__closure__", None) or ()):
+            if held is hook or (isinstance(held, _Chain) and hook in held.hooks):
+                return True
         function = getattr(function, "__wrapped__", None)
     return False

@@ -21,8 +21,7 @@ from kvguard.sglang.scheduler.patterns import HOOKS as PATTERN_HOOKS
 
 
 def attach_all() -> None:
-    for hooks in _ALL:
-        attach(hooks)
+    attach(*_ALL)
 
 
 def check(server_args: Any) -> None:

@@ -11,12 +11,11 @@ from array import array
 from collections.abc import Mapping
 from typing import Any
 
+from kvguard.serving.prompts import MAX_SEQUENCES
 from kvguard.serving.values import FLAG, Rule, choice, listed, mapping, number, optional, text, whole
 from kvguard.sglang.front.refusals import Refusal
 from kvguard.sglang.versions import IS_1_0
 
-MAX_SEQUENCES = 4096
-"""In one request: its prompts times `n`."""
 MAX_CUSTOM_PARAMS_BYTES = 65536
 
 _INT32 = 2**31 - 1
@@ -165,7 +164,8 @@ class Ranges:
         if values.get("return_logprob") in (None, False) and "return_logprob" in values:
             # They mean nothing to this request, but a batch would still act on them for a neighbour's sake.
             values.update(top_logprobs_num=None, logprob_start_len=None)
-        for name, default in _defaults(type(obj)):
+        kind: type = type(obj)
+        for name, default in _defaults(kind):
             if (value := values[name]) is default:
                 continue
             if value is None:

@@ -22,7 +22,7 @@ OWN = "$own"
 _WORDS = ["red", "dog", "sea", "old", "run", "two", "map", "sky", "é", "猫", "\n", "7"]
 _TEXTS = ["", " ", "x", "a\nb", "\0", "\ud800", "<|im_end|>", "{", "(", "0", "a" * 300, IMAGE_MARKER]
 _NUMBERS = [0.0, 0.5, 1.0, 2.0, -1.0, -2.0, 1e-45, 1e-7, 1e-6, 1e30, 1e39, -1e39, math.inf, math.nan]
-_JUNK = [None, True, -1, 1.5, "3", "", [], [[]], [None], ["x"], [0, 1], {}, {"x": 1}, [{}], 2**70]
+_JUNK: list[Any] = [None, True, -1, 1.5, "3", "", [], [[]], [None], ["x"], [0, 1], {}, {"x": 1}, [{}], 2**70]
 _SCHEMAS = [{"type": "object"}, {"enum": ["a", 1]}, {"enum": []}, {"type": "nope"}, {"$ref": "#"}, {}]
 _PATTERNS = ["", "a", "(", "[0-9]+", "(yes|no)", r"(.*.*)*\x01\x02", r"(a)\1", "(?=x)", "a{99999}", "$"]
 _GRAMMARS = ['root ::= "a" | "b"', 'root ::= ""', "root ::= root", "nonsense"]

@@ -50,9 +50,13 @@ class Scripts:
     def of_neighbour(self) -> st.SearchStrategy[Script]:
         """Well-formed requests, whose replies hold as much as can be asked for."""
         path = "/generate" if self._generates else "/encode"
-        wishes = [{}]
+        wishes: list[Schema] = [{}]
         if self._generates:
-            asked = [{"logprob_start_len": 0, "top_logprobs_num": 2}, {"token_ids_logprob": [5, 9]}, {}]
+            asked: list[Schema] = [
+                {"logprob_start_len": 0, "top_logprobs_num": 2},
+                {"token_ids_logprob": [5]},
+                {},
+            ]
             wishes = [{}, {"return_hidden_states": True}, *({"return_logprob": True, **a} for a in asked)]
         greedy = {"sampling_params": {"temperature": 0, "max_new_tokens": 3}}
         prompts = [{"text": f"The secret of room {n} is " + "very " * 9 * n} for n in range(4)]
@@ -73,8 +77,8 @@ class Scripts:
 
     def _changes(self, path: str, most: int) -> Strategy:
         path = "/v1/chat/completions" if path == "/invocations" else path
-        content = self._paths[path]["post"].get("requestBody", {}).get("content", {})
-        schema = next(iter(content.values()), {}).get("schema", {})
+        content: Schema = self._paths[path]["post"].get("requestBody", {}).get("content", {})
+        schema = next((form["schema"] for form in content.values()), {})
         return self._values.some_of(self._values.properties(schema), most)
 
     def _plain(self, path: str) -> Strategy:
