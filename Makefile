@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --con
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile -q --durations=10
 SGLANG_1 := .venv/sglang-1.0.1
 
-.PHONY: demo test test-all test-long test-sglang-1 lint constraints
+.PHONY: demo test test-all test-long test-sglang-1 fuzz lint constraints
 
 demo: .venv/installed
 	$(BIN)/kvguard demo
@@ -23,6 +23,10 @@ test-long: .venv/models .venv/deployments
 test-sglang-1: .venv/models $(SGLANG_1)
 	PYTHONPATH=$(abspath $(SGLANG_1)) $(PYTEST) -m "not long" tests/server tests/properties tests/front
 	PYTHONPATH=$(abspath $(SGLANG_1)) $(BIN)/pytest -q tests/deployments/test_hicache_races.py
+
+fuzz: .venv/models $(SGLANG_1)
+	$(BIN)/python bench/fuzz.py
+	PYTHONPATH=$(abspath $(SGLANG_1)) $(BIN)/python bench/fuzz.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

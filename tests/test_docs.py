@@ -39,10 +39,15 @@ def is_defined(reference):
 
 def test_every_guarantee_names_a_function_and_a_test_that_exist():
     sections = dict(re.findall(r"### G(\d+)\.(.*?)(?=\n##)", THREAT_MODEL, re.DOTALL))
-    assert list(sections) == [str(number) for number in range(1, 11)]
+    assert list(sections) == [str(number) for number in range(1, 13)]
     assert all("::test_" in text and re.search("::(?!test_)", text) for text in sections.values())
     assert [r for r in re.findall(r"`(\S+\.py::\S+)`", THREAT_MODEL) if not is_defined(r)] == []
     assert not is_defined("sglang/hooks.py::verify_nothing")
+
+
+def test_the_tests_that_show_sglangs_faults_exist():
+    cited = re.findall(r"`(\S+\.py::\S+)`", (ROOT / "SECURITY.md").read_text())
+    assert cited and [reference for reference in cited if not is_defined(reference)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

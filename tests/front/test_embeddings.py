@@ -61,5 +61,11 @@ def test_health_needs_no_key_and_bad_input_is_refused(embedder):
     assert embedder.post("/encode", "acme", {"text": "hello", "rid": "e1"}).json()["meta_info"]["id"] == "e1"
 
 
+def test_a_prompt_beyond_the_pool_or_a_wish_to_generate_is_refused_and_blocks_nobody(embedder):
+    assert embedder.post("/encode", "acme", {"input_ids": [5] * 9000}).status_code == 400
+    assert embedder.post("/generate", "acme", {"text": "hello"}).status_code == 400
+    assert embedder.post("/encode", "globex", {"text": "hello"}).status_code == 200
+
+
 def test_metrics_are_served_without_sglangs_own(embedder):
     assert "kvguard_guard_active 1.0" in embedder.get("/metrics", "metrics").text

@@ -117,6 +117,13 @@ def test_a_harmless_oddity_is_served(site, call):
     assert response.status_code == 200, response.text
 
 
+def test_an_ollama_stream_holds_the_whole_reply(site):
+    asked = {"model": "tiny", "prompt": "hello", "options": {"num_predict": 4, "temperature": 0}}
+    whole = site.post("/api/generate", "acme", asked | {"stream": False}).json()["response"]
+    lines = site.post("/api/generate", "acme", asked | {"stream": True}).text.splitlines()
+    assert "".join(json.loads(line)["response"] for line in lines) == whole
+
+
 def test_a_refused_n_moves_no_count_and_lifts_no_limit(site):
     before = site.status()["tenants"]["small"]["requests"]
     assert [send(site, *native(n=n), who="small").status_code for n in (0, -1000, 3)] == [400] * 3

@@ -29,8 +29,8 @@ class Rule:
         return Rule(Annotated[self.annotation, AfterValidator(change)], self.wants)
 
     def __or__(self, other: "Rule") -> "Rule":
-        either = Annotated[self.annotation | other.annotation, Field(union_mode="left_to_right")]
-        return Rule(either, f"{self.wants}, or {other.wants}")
+        either = self.annotation | other.annotation
+        return Rule(Annotated[either, Field(union_mode="left_to_right")], f"{self.wants}, or {other.wants}")
 
 
 def _not_text(value: object) -> object:

@@ -1,4 +1,4 @@
-"""The SGLang versions that kvguard is tested with, and all that differs between them."""
+"""The SGLang versions that kvguard is tested with, and the differences that several modules meet."""
 
 import os
 import pkgutil

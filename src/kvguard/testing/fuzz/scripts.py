@@ -78,7 +78,7 @@ class Scripts:
     def _changes(self, path: str, most: int) -> Strategy:
         path = "/v1/chat/completions" if path == "/invocations" else path
         content: Schema = self._paths[path]["post"].get("requestBody", {}).get("content", {})
-        schema = next((form["schema"] for form in content.values()), {})
+        schema: Schema = next((form["schema"] for form in content.values()), {})
         return self._values.some_of(self._values.properties(schema), most)
 
     def _plain(self, path: str) -> Strategy:
