@@ -16,12 +16,13 @@ from kvguard.testing import tiny_model
 from kvguard.testing.fuzz import check_requests, target
 
 CHUNKED = ("--chunked-prefill-size", "256", "--enable-mixed-chunk", "--page-size", "4")
+NARROW = {"hidden_size": 32, "intermediate_size": 64, "initializer_range": 0.4}  # for speed
 # Each set-up's part of the requests, its model, its flags and its environment.
 SETUPS = {
-    "plain": (0.4, {}, (), {}),
-    "retraction": (0.2, {}, CHUNKED, {"SGLANG_TEST_RETRACT": "1"}),
+    "plain": (0.4, NARROW, (), {}),
+    "retraction": (0.2, NARROW, CHUNKED, {"SGLANG_TEST_RETRACT": "1"}),
     "vision": (0.2, {"family": "vision"}, (), {}),
-    "embedding": (0.2, {"num_labels": 128}, ("--is-embedding",), {}),
+    "embedding": (0.2, NARROW | {"num_labels": 32}, ("--is-embedding",), {}),
 }
 
 
