@@ -1,6 +1,6 @@
 """A light tenant beside a flood, on a guarded server and on a stock one, in alternating runs.
 
-python bench/fairness.py [--model FOLDER] [--rounds N] [flags of sglang serve]
+python bench/fairness.py [--model FOLDER] [--rounds N] [--no-page-checks] [flags of sglang serve]
 
 Both servers get the same requests at the same times, and compute the same tokens. The light tenant's
 requests are spread over the first half of the time that the flood takes alone.
@@ -87,19 +87,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path)
     parser.add_argument("--rounds", type=int, default=3, choices=range(2, 101), metavar="N")
+    parser.add_argument("--no-page-checks", action="store_true", help="to see what fair service alone costs")
     arguments, flags = parser.parse_known_args()
     model, gpu = arguments.model or tiny_model(), torch.cuda.is_available()
     flags = ["--max-total-tokens", str(POOL_TOKENS), *(["--mem-fraction-static", "0.42"] * gpu), *flags]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
-        policy = open_policy(folder)
+        policy = open_policy(folder, "[guard]\ncheck_pages = false\n" * arguments.no_page_checks)
         stock, guarded = (
             running.enter_context(serve(model, *flags, policy=path, gpu=gpu)) for path in (None, policy.path)
         )
         keys = list(policy.tenant_keys.values())
         results = {name: compare(stock, guarded, keys, name, arguments.rounds) for name in FLOODS}
-    save("fairness", {"model": model.name, "floods": FLOODS, "runs": results, "targets": TARGETS})
+    name = "fairness" + "-no-page-checks" * arguments.no_page_checks
+    save(name, {"model": model.name, "floods": FLOODS, "runs": results, "targets": TARGETS})
     series = {ratio: {name: result[ratio] for name, result in results.items()} for ratio in TARGETS}
-    plot("fairness", "kvguard / stock, by flood", series)
+    plot(name, "kvguard / stock, by flood", series)
 
 
 if __name__ == "__main__":

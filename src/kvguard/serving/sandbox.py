@@ -12,6 +12,8 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import NoReturn
 
+from setproctitle import setproctitle
+
 
 class Sandbox:
     """Forks a small parent for its trials at once. Make it early: forking a large process stalls it."""
@@ -49,6 +51,7 @@ class Sandbox:
 def _serve(jobs: socket.socket) -> NoReturn:
     """Ends when the process that made it does."""
     try:
+        setproctitle("kvguard::sandbox")  # or operators and their tools take it for a second scheduler
         gc.freeze()  # inherited objects must not close descriptors whose numbers are in use again
         os.closerange(3, jobs.fileno())
         os.closerange(jobs.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
