@@ -1,8 +1,10 @@
 """Whether two replies to one request say the same, leaving out what rightly depends on the moment."""
 
+import base64
 import json
 import math
 import re
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ _MOMENTARY = re.compile(
     r"(.+_)?(id|at|ts|time|latency|duration|retractions|throughput)|created"
     r"|(.+_)?cached?_.+|.+_tokens_details|input_tokens"  # Anthropic's input tokens are those that missed
 )
+_QUANTIZED = ("int8", "uint8", "binary", "ubinary")
 _PIECES = ("text", "content", "response", "delta")
 
 
@@ -81,8 +84,16 @@ def differences(one: Any, other: Any, place: str = "") -> Iterator[str]:
 
 
 def _comparable(name: str, value: Any) -> Any:
-    """Rounding may swap two of the top tokens, but leaves the row of their logprobs as it is."""
-    return list(_floats(value)) if "top_logprobs" in name else value
+    """Put a value in a form that rounding changes only a little."""
+    if "top_logprobs" in name:  # two of the top tokens may swap, which leaves their logprobs in order
+        return list(_floats(value))
+    if name in _QUANTIZED:
+        return [len(row) for row in value or ()]
+    if name == "base64" and isinstance(value, list):
+        return [_comparable("embedding", row) for row in value]
+    if name == "embedding" and isinstance(value, str):
+        return array("f", base64.b64decode(value)).tolist()
+    return value
 
 
 def _floats(value: Any) -> Iterator[float]:
