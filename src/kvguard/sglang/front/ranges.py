@@ -250,7 +250,8 @@ def _count_prompts(obj: Any) -> int | None:
     return count
 
 
-_PROMPT = Rule(text(_INT64).annotation, "a prompt in valid Unicode, or a list of prompts")
+_PROMPT = Rule(optional(text(_INT64)).annotation, "a prompt in valid Unicode, or a list of prompts")
+"""An item of a batch may hold media alone."""
 
 
 def _samples_of_one(given: list[Any]) -> int | None:
