@@ -84,9 +84,11 @@ def differences(one: Any, other: Any, place: str = "") -> Iterator[str]:
 
 
 def _comparable(name: str, value: Any) -> Any:
-    """Put a value in a form that rounding changes only a little."""
+    """Put a value in a form that neither rounding nor a cache hit changes much."""
     if "top_logprobs" in name:  # two of the top tokens may swap, which leaves their logprobs in order
         return list(_floats(value))
+    if name == "sglext":  # it is left out when all that it would tell of is a hit, and there was none
+        return value or {}
     if name in _QUANTIZED:
         return [len(row) for row in value or ()]
     if name == "base64" and isinstance(value, list):
