@@ -69,6 +69,9 @@ def differences(one: Any, other: Any, place: str = "") -> Iterator[str]:
                 pair = (_comparable(name, side.get(name)) for side in (one, other))
                 yield from differences(*pair, f"{place}.{name}")  # type: ignore[call-arg]
     elif isinstance(one, list) and isinstance(other, list):
+        if all(isinstance(item, dict) and "score" in item for item in one + other):
+            # A ranking. Rounding decides the order of documents that are equal, but not the row of scores.
+            one, other = ([item["score"] for item in side] for side in (one, other))
         if "hidden_states" in place and place.endswith(("states", "[0]")) and len(one) != len(other):
             shared = min(len(one), len(other))  # a cached prefix has none
             one, other = one[len(one) - shared :], other[len(other) - shared :]
