@@ -8,7 +8,9 @@ import torch
 import zmq
 from sglang.srt.runtime_context import get_parallel
 
+from kvguard.serving.fair_queue import keeping_order
 from kvguard.sglang.hooks import Hook, attach
+from kvguard.sglang.scheduler import fairness
 from kvguard.testing import host_faults, hybrid_faults
 from kvguard.testing.census import census
 from kvguard.testing.faults import Fault
@@ -107,6 +109,7 @@ class _Injector:
             self._strike(fault, batch, index)
         if fault.retract:
             _once(self._allocator, "check_decode_capacity", lambda *_, **__: False)
+            _retract_first(batch.reqs[index])
         return result
 
     def load_back(self, original: Hook, params: Any) -> Any:
@@ -196,6 +199,16 @@ class _Injector:
             metadata.kv_indices[int(metadata.kv_indptr[index]) + position] = slot
 
         _once(backend, "init_forward_metadata", build_and_corrupt)
+
+
+def _retract_first(victim: Any) -> None:
+    """Fair service would choose the tenant that holds most, which need not be the victim's."""
+
+    def order(running: Any) -> list[Any]:
+        vars(fairness)["keeping_order"] = keeping_order
+        return sorted(running, key=lambda job: job.request is victim)
+
+    vars(fairness)["keeping_order"] = order
 
 
 def _once(target: Any, name: str, replacement: Hook) -> None:

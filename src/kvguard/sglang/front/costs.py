@@ -5,6 +5,7 @@ Each value may be in range and their product still take gigabytes, or hold the s
 
 from typing import Any
 
+from kvguard.serving.prompts import MAX_EXPANDED_CHARACTERS
 from kvguard.sglang.front.refusals import Refusal
 
 MAX_PROMPT_TOKENS = 2**25
@@ -22,6 +23,8 @@ def check_options(obj: Any, sequences: int) -> None:
     """For a request whose values are in range, before it is expanded."""
     if sequences == 1:
         return
+    _check_prompts(obj.input_ids, sequences, MAX_PROMPT_TOKENS, "tokens")
+    _check_prompts(obj.text, sequences, MAX_EXPANDED_CHARACTERS, "characters")
     given = obj.sampling_params
     each = given if isinstance(given, list) else [given or {}]
     entries = sum(map(_entries, each)) * sequences // len(each)
@@ -33,6 +36,14 @@ def check_options(obj: Any, sequences: int) -> None:
             f"sampling_params and token_ids_logprob are too large to copy for {sequences:,} sequences: "
             f"that makes {entries:,} entries, and the limit is {MAX_OPTION_ENTRIES:,}",
         )
+
+
+def _check_prompts(given: Any, sequences: int, limit: int, unit: str) -> None:
+    if given is None or not len(given):
+        return
+    prompts = given if isinstance(given, list) and not isinstance(given[0], int) else [given]
+    if sum(len(prompt or ()) for prompt in prompts) * sequences // len(prompts) > limit:
+        raise Refusal("field_refused", f"the prompts, times n, exceed the limit of {limit:,} {unit}")
 
 
 def _entries(params: dict[str, Any]) -> int:
