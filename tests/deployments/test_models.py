@@ -91,14 +91,14 @@ def test_eviction_raises_no_false_alarm_and_leaves_no_residue(site):
     assert site.faults.pool().items() >= WHOLE.items()
     for name in ("acme", "globex"):
         site.server.post("/kvguard/purge", site.policy.admin_key, {"tenant": name}).raise_for_status()
-    site.server.post("/flush_cache", site.policy.admin_key).raise_for_status()
+    site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
     assert site.faults.pool().items() >= (WHOLE | {"cached": 0}).items()
 
 
 def test_each_fault_ends_one_request(site):
     victim, other = prompt(1, LENGTH), prompt(2, LENGTH + 4)
     for fault in EVERYWHERE + FAULTS.get(site.name, []):
-        site.server.post("/flush_cache", site.policy.admin_key).raise_for_status()
+        site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
         site.server.generate(site.globex, victim[:66], 1)
         site.faults.arm(Fault(victim=victim, other=other * fault["kind"].startswith("foreign"), **fault))
         site.faults.gather(2)

@@ -78,7 +78,7 @@ def test_eviction_raises_no_false_alarm_and_answers_are_the_models(site):
     ],
 )
 def test_a_fault_on_one_rank_ends_the_request_on_all(site, rank, fault):
-    site.server.post("/flush_cache", site.policy.admin_key).raise_for_status()
+    site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
     other, victim = prompt(2, 40), prompt(3, 30)
     site.faults[0, rank].arm(Fault(victim=victim, other=other, **fault))
     on_both(site, "acme", other)
@@ -95,7 +95,7 @@ def test_a_fault_on_one_rank_ends_the_request_on_all(site, rank, fault):
 
 
 def test_expiry_purge_and_reload_act_alike_everywhere(site):
-    site.server.post("/flush_cache", site.policy.admin_key).raise_for_status()
+    site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
     eventually(lambda: cached_pages(site) == [32, 32])
     for name, length in (("acme", 50), ("globex", 60), ("expiring", 70)):
         on_both(site, name, prompt(4, length))

@@ -44,7 +44,7 @@ def site(tmp_path_factory):
 
 def flush(site):
     site.faults.pool()
-    site.server.post("/flush_cache", site.policy.admin_key).raise_for_status()
+    site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
     eventually(lambda: site.faults.pool()["cached"] > len(PUBLIC))
 
 

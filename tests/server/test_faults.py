@@ -191,7 +191,7 @@ def test_no_hidden_state_of_the_bad_step_is_sent(site):
     ],
 )
 def test_a_fault_that_harms_no_request_is_healed_too(site, fault, kind):
-    site.server.post("/flush_cache", site.policy.admin_key).raise_for_status()  # so that some page is free
+    site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()  # frees some page
     salt, before = next(salts), len(events(site.policy, "incident"))
     # The last page is then whole, or its first slot is the one that is corrupted.
     victim = site.victim[: 2 * site.chunk - 2]
@@ -256,7 +256,7 @@ def test_churn_raises_no_false_alarm_and_gives_stocks_tokens(site):
             together(*(call("plain", rng.choice(prompts), longest if wave else 3) for _ in range(16)))
         assert site.faults.pool().items() >= WHOLE.items()
         if wave == 2:
-            server.post("/flush_cache", site.policy.admin_key).raise_for_status()
+            server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
             assert site.faults.pool().items() >= (WHOLE | {"cached": 0}).items()
 
     assert events(site.policy, "incident") == incidents
