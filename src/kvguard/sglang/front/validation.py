@@ -26,6 +26,9 @@ class _Validator:
     def __init__(self, inner: SchemaValidator) -> None:
         self._inner = inner
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
     def validate_python(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._inner.validate_python(*args, **kwargs)
@@ -46,7 +49,10 @@ def stop_at_first_errors(app: Any) -> None:
             # Some routes build another route's request from their own.
             if isinstance(kind, type) and issubclass(kind, BaseModel) and kind not in done:
                 done.add(kind)
-                kind.__pydantic_validator__ = _fail_fast(kind.__pydantic_core_schema__)
+                own: Any = _fail_fast(kind.__pydantic_core_schema__)
+                if adapter.core_schema["type"] == "any":  # the route validates by itself, through the class
+                    own = _Validator(own)
+                kind.__pydantic_validator__ = own
 
 
 def _fail_fast(schema: Any) -> SchemaValidator:
