@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
 import neighbours
@@ -101,9 +102,9 @@ FATAL = {
 def test_one_request_stops_or_stalls_the_server(case):
     flags, path, fatal = FATAL[case]
     harmless = {"url": "/encode" if flags else "/generate", "json": body(5, 1), "timeout": 10}
-    with serve(tiny_model(), *flags) as server:
+    with ThreadPoolExecutor(1) as sender, serve(tiny_model(), *flags) as server:
         assert server.http.post(**harmless).status_code == 200
-        with contextlib.suppress(httpx.TransportError):
-            server.http.post(path, json=fatal, timeout=5)
+        # The sender stays connected, or SGLang would abort its request.
+        wait([sender.submit(server.http.post, path, json=fatal)], timeout=5)
         with pytest.raises(httpx.HTTPError):
             server.http.post(**harmless).raise_for_status()
