@@ -96,7 +96,7 @@ FATAL = {
 }
 
 
-@before_1_0
+@pytest.mark.skipif(IS_1_0, reason="these cases are for SGLang 0.5")
 @pytest.mark.skipif(not os.environ.get("KVGUARD_STOCK_CRASHES"), reason="each case takes a server of its own")
 @pytest.mark.parametrize("case", FATAL)
 def test_one_request_stops_or_stalls_the_server(case):
