@@ -34,8 +34,8 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs/support.md: src/kvguard/sglang/features.py src/kvguard/sglang/support.py | .venv/installed
-	$(BIN)/python -m kvguard.sglang.support > $@
+docs/support.md: src/kvguard/sglang/flags/features.py src/kvguard/sglang/flags/support.py | .venv/installed
+	$(BIN)/python -m kvguard.sglang.flags.support > $@
 
 # Pins what is installed now.
 constraints:

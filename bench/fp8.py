@@ -50,7 +50,7 @@ def pool_bytes_per_token(model, dtype: torch.dtype) -> float:
 
 
 def main() -> None:
-    from kvguard.testing.rig import Rig
+    from kvguard.testing.harness import Harness
 
     model = real_model()
     text = "\n".join(pydoc_data.topics.topics[name] for name in ("specialnames", "compound", "types"))
@@ -66,7 +66,7 @@ def main() -> None:
                 ) as server:
                     scores[name, pages] = score(server, policy.tenant_keys["t0"], passages)
 
-    Rig(None)  # SGLang's pools read the arguments that this publishes
+    Harness(None)  # SGLang's pools read the arguments that this publishes
     tag = Ledger(1024, 1, 1, "cpu").tags.nbytes / 1024  # pages of one token, the worst case
     bf16, fp8 = (pool_bytes_per_token(model, dtype) for dtype in (torch.bfloat16, torch.float8_e4m3fn))
     perplexity = {

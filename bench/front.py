@@ -61,8 +61,8 @@ class Switch:
     def __init__(self) -> None:
         from sglang.srt.entrypoints import http_server
 
-        from kvguard.sglang.front.hooks import HOOKS
-        from kvguard.sglang.front.tickets import Tickets
+        from kvguard.sglang.http.hooks import HOOKS
+        from kvguard.sglang.http.tickets import Tickets
 
         self.tickets = functools.cache(Tickets)
         self.app, self.door = http_server.app, http_server.app.middleware_stack
@@ -99,8 +99,8 @@ class Stopwatch:
     """Times authentication and the ticket where they run: between requests, with cold processor caches."""
 
     def __init__(self) -> None:
-        from kvguard.sglang.front.door import Door
-        from kvguard.sglang.front.tickets import Tickets
+        from kvguard.sglang.http.door import Door
+        from kvguard.sglang.http.tickets import Tickets
 
         identify, issue = Door.identify, Tickets.issue
         self.requests: list[float] = []
@@ -157,8 +157,8 @@ def memory(front: Any, count: int) -> dict[str, Any]:
     """Each request has a user, a client salt and an id of its own, and goes as far as its ticket."""
     from sglang.srt.managers.io_struct import GenerateReqInput
 
-    from kvguard.sglang.front.admission import Admission
-    from kvguard.sglang.front.identity import Named
+    from kvguard.sglang.http.admission import Admission
+    from kvguard.sglang.http.identity import Named
 
     manager, samples = front.manager, []
     seed = GenerateReqInput(input_ids=[5, 6, 7])
@@ -225,8 +225,8 @@ def main() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry
     from sglang.srt.server_args import prepare_server_args
 
-    from kvguard.sglang.front.hooks import HOOKS
     from kvguard.sglang.hooks import attach
+    from kvguard.sglang.http.hooks import HOOKS
     from kvguard.testing import tiny_model
 
     attach(HOOKS)

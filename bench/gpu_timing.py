@@ -11,9 +11,9 @@ import torch
 from kvguard_kernels import Splits, decode_attention
 from kvguard_kernels.gate import gate
 from kvguard_kernels.scrub import layout_of, scrub
+from kvguard_kernels.testing.attention import relative_error
 from kvguard_kernels.testing.batches import Batch, Layer, random_batch
 from kvguard_kernels.testing.interpreter import repair
-from kvguard_kernels.testing.reference import relative_error
 
 LAYERS = {
     "gqa128-bf16": Layer(32, 8, 128, 128),

@@ -13,7 +13,7 @@ import tempfile
 from results import open_policy, plot, save
 
 from kvguard import Policy
-from kvguard.testing.rig import Rig
+from kvguard.testing.harness import Harness
 
 BLOCK = 512
 SCALE = 64  # real tokens for each one here
@@ -22,7 +22,7 @@ TARGET = 0.99
 
 def replay(requests: list[dict], policy: Policy, cache_tokens: int, mode: str) -> dict[str, float]:
     block = BLOCK // SCALE
-    rig = Rig(
+    harness = Harness(
         None if mode == "unsalted" else policy,
         pool_tokens=cache_tokens // SCALE,
         public=[[0] * block] if mode == "block 0 public" else [],
@@ -35,7 +35,7 @@ def replay(requests: list[dict], policy: Policy, cache_tokens: int, mode: str) -
         tokens = [name for name in request["hash_ids"] for _ in range(block)]
         tokens = tokens[: -(-request["input_length"] // SCALE)]
         tenant = f"tenant {request['hash_ids'][:2]}"
-        cached = rig.serve(policy.namespace(tenant), tokens)
+        cached = harness.serve(policy.namespace(tenant), tokens)
         hit, total = hit + cached, total + len(tokens)
         across += tenant not in seen and cached > public
         seen.add(tenant)
@@ -43,7 +43,7 @@ def replay(requests: list[dict], policy: Policy, cache_tokens: int, mode: str) -
         "hit_percent": round(100 * hit / total, 3),
         "tenants": len(seen),
         "first_requests_with_a_private_hit": across,
-        "ownership_violations": rig.pages.incidents.counts.total() if rig.pages else None,
+        "ownership_violations": harness.pages.incidents.counts.total() if harness.pages else None,
     }
 
 

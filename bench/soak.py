@@ -129,21 +129,21 @@ def soak_server(folder: str, requests: int) -> dict:
 
 
 def soak_cache(folder: str, requests: int) -> dict:
-    from kvguard.testing.oracle import OracleRig
+    from kvguard.testing.oracle import OracleHarness
 
     policy = Policy.load(open_policy(folder).path)
-    rig, rng = OracleRig(policy, pool_tokens=10 * POOL), random.Random(0)
+    harness, rng = OracleHarness(policy, pool_tokens=10 * POOL), random.Random(0)
     counts, memory = collections.Counter(), {}
     for number in range(requests):
         tenant = rng.randrange(500)
         namespace = policy.namespace(f"tenant {tenant}")
-        req = rig.request(namespace, prompt_of(tenant, rng.randrange(VARIANTS)) + [rng.randrange(9)] * 16)
-        slots, faulty = rig.prefill(req), number % 500 == 499
+        req = harness.request(namespace, prompt_of(tenant, rng.randrange(VARIANTS)) + [rng.randrange(9)] * 16)
+        slots, faulty = harness.prefill(req), number % 500 == 499
         if faulty:
-            rig.row(req)[0] = int(rig.row(req)[0]) % (10 * POOL) + 1
-        rig.gate(req, slots)
-        rig.forward(req, slots)
-        rig.finish(req)
+            harness.row(req)[0] = int(harness.row(req)[0]) % (10 * POOL) + 1
+        harness.gate(req, slots)
+        harness.forward(req, slots)
+        harness.finish(req)
         failed = req.kvguard.incident is not None
         counts[
             "violation"
@@ -155,13 +155,13 @@ def soak_cache(folder: str, requests: int) -> dict:
             else "right"
         ] += 1
         if number % 700 == 0:
-            rig.cache.purge([namespace.share])
+            harness.cache.purge([namespace.share])
         if faulty:
-            rig.between_steps()
+            harness.between_steps()
         if number % (requests // 10) == 0:
             gc.collect()
             memory[f"{number:,}"] = megabytes(psutil.Process())
-    return {"answers": counts, "pages": census(rig.cache), "megabytes": memory}
+    return {"answers": counts, "pages": census(harness.cache), "megabytes": memory}
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from collections import defaultdict
 from results import open_policy, plot, save, spread
 
 from kvguard import Policy
-from kvguard.testing.rig import Rig
+from kvguard.testing.harness import Harness
 
 CONVERSATIONS = 10_000
 STEM, TURN = 384, 128
@@ -38,20 +38,20 @@ def timed(function, samples: list[int]):
 def measure(policy: Policy, tenants: int) -> dict[str, dict[str, list[float]]]:
     """Return each cache's median microseconds for each operation, round by round."""
     size = {"pool_tokens": CONVERSATIONS * STEM + 64, "page_size": 16, "context_len": STEM + TURN}
-    rigs = {
-        "stock python": Rig(None, salted=True, **size),
-        "stock rust": Rig(None, salted=True, stock_core="rust", **size),
-        "kvguard": Rig(policy, **size),
-        "kvguard, public prefix": Rig(
+    harnesses = {
+        "stock python": Harness(None, salted=True, **size),
+        "stock rust": Harness(None, salted=True, stock_core="rust", **size),
+        "kvguard": Harness(policy, **size),
+        "kvguard, public prefix": Harness(
             policy, public=[PUBLIC], **size | {"pool_tokens": CONVERSATIONS * (STEM - 64) + 128}
         ),
     }
     namespaces = [policy.namespace(f"tenant {number}") for number in range(tenants)]
 
     def send(conversation: int, turn: list[int]) -> None:
-        for name, rig in random.sample(list(rigs.items()), len(rigs)):
+        for name, harness in random.sample(list(harnesses.items()), len(harnesses)):
             head = PUBLIC if "public" in name else []
-            rig.serve(
+            harness.serve(
                 namespaces[conversation % tenants], head + [100 + conversation] * (STEM - len(head)) + turn
             )
 
@@ -59,15 +59,15 @@ def measure(policy: Policy, tenants: int) -> dict[str, dict[str, list[float]]]:
         send(conversation, [])
     gc.collect()
     gc.freeze()
-    samples = {name: {operation: [] for operation in OPERATIONS} for name in rigs}
-    for name, rig in rigs.items():
+    samples = {name: {operation: [] for operation in OPERATIONS} for name in harnesses}
+    for name, harness in harnesses.items():
         for operation, method in OPERATIONS.items():
-            setattr(rig.cache, method, timed(getattr(rig.cache, method), samples[name][operation]))
+            setattr(harness.cache, method, timed(getattr(harness.cache, method), samples[name][operation]))
     medians, rng = defaultdict(lambda: defaultdict(list)), random.Random(0)
     for _ in range(ROUNDS):
         for _ in range(REQUESTS):
             send(rng.randrange(CONVERSATIONS), [rng.randrange(100)] * TURN)
-        for name in rigs:
+        for name in harnesses:
             for operation, times in samples[name].items():
                 medians[name][operation].append(statistics.median(times) / 1000)
                 times.clear()

@@ -11,8 +11,8 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
 from kvguard.errors import UnguardedError
 from kvguard.policy.files import create
-from kvguard.sglang.scheduler import attention
-from kvguard.sglang.scheduler.attention_support import check_model, check_options
+from kvguard.sglang.attention import registration
+from kvguard.sglang.attention.support import check_model, check_options
 from kvguard.testing import Fault, Faults, Server, serve, tiny_model
 from kvguard.testing.server import greedy
 
@@ -111,7 +111,7 @@ def test_backend_does_not_start_without_page_checks(policy, tmp_path, monkeypatc
         path = create(tmp_path, ["acme"]).path
         path.write_text(f"{path.read_text()}\n[guard]\n{policy}\n")
         monkeypatch.setenv("KVGUARD_POLICY", str(path))
-    attention.register()
+    registration.register()
     with pytest.raises(UnguardedError, match="check_pages = true"):
         ATTENTION_BACKENDS["kvguard"](SimpleNamespace())
 

@@ -47,18 +47,18 @@ def stock():
 
 
 @pytest.fixture
-def rig(pair, policy):
+def harness(pair, policy):
     """Each test ends with every page accounted for and zeroed, and with no alarm that it did not claim."""
-    rig = Rig(pair, policy)
-    yield rig
-    assert rig.alarms() == {}
-    for server in rig.servers:
+    harness = Harness(pair, policy)
+    yield harness
+    assert harness.alarms() == {}
+    for server in harness.servers:
         pool = TransferFaults(server).pool()
         assert (pool["lost"], pool["twice"], pool["residue"]) == (0, 0, 0)
-    assert rig.status(pair.decode)["free_tokens"] == POOL
+    assert harness.status(pair.decode)["free_tokens"] == POOL
 
 
-class Rig:
+class Harness:
     def __init__(self, pair, policy):
         self.pair, self.servers = pair, [pair.prefill, pair.decode]
         self.acme, self.globex, self.admin = *policy.tenant_keys.values(), policy.admin_key
@@ -141,72 +141,77 @@ def assert_violation(reply):
     assert "output_ids" not in reply.text
 
 
-def test_the_owner_hits_and_another_tenant_does_not(rig, stock):
+def test_the_owner_hits_and_another_tenant_does_not(harness, stock):
     ids = prompt(150)
-    replies = [rig.pair.router.generate(key, ids, 8) for key in (rig.acme, rig.globex, rig.acme)]
+    replies = [
+        harness.pair.router.generate(key, ids, 8) for key in (harness.acme, harness.globex, harness.acme)
+    ]
     assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [0, 0, 144]
     assert [reply["output_ids"] for reply in replies] == [stock(ids, 8)] * 3
-    assert not rig.pair.router.post("/generate", None, greedy(ids, 1)).is_success
+    assert not harness.pair.router.post("/generate", None, greedy(ids, 1)).is_success
 
 
-def test_churn_gives_stock_tokens_and_no_false_alarm(rig, stock):
+def test_churn_gives_stock_tokens_and_no_false_alarm(harness, stock):
     stems = [prompt(70), prompt(130)]
     jobs = [
         (
-            _draw.choice([rig.acme, rig.globex]),
+            _draw.choice([harness.acme, harness.globex]),
             _draw.choice(stems)[: _draw.randrange(131)] + prompt(length),
             count,
         )
         for length, count in itertools.product([1, 15, 16, 17, 64, 200], [1, 2, 20, 40])
     ]
-    checked = [rig.status(server)["pages_checked"] for server in rig.servers]
-    outputs = list(rig.pair.threads.map(lambda job: rig.tokens(*job), jobs))
+    checked = [harness.status(server)["pages_checked"] for server in harness.servers]
+    outputs = list(harness.pair.threads.map(lambda job: harness.tokens(*job), jobs))
     assert outputs == [stock(ids, count) for _, ids, count in jobs]
     assert all(
-        rig.status(s)["pages_checked"] > before for s, before in zip(rig.servers, checked, strict=True)
+        harness.status(s)["pages_checked"] > before
+        for s, before in zip(harness.servers, checked, strict=True)
     )
 
 
-def test_two_tenants_use_one_room_number_at_once(rig, stock):
-    prompts, room = {rig.acme: prompt(40), rig.globex: prompt(40)}, next(_rooms)
-    replies = {key: rig.both(key, greedy(ids, 6), room) for key, ids in prompts.items()}
+def test_two_tenants_use_one_room_number_at_once(harness, stock):
+    prompts, room = {harness.acme: prompt(40), harness.globex: prompt(40)}, next(_rooms)
+    replies = {key: harness.both(key, greedy(ids, 6), room) for key, ids in prompts.items()}
     for key, ids in prompts.items():
         assert replies[key][1].result().json()["output_ids"] == stock(ids, 6)
-    for again in rig.both(rig.acme, greedy(prompts[rig.acme], 6), room):
+    for again in harness.both(harness.acme, greedy(prompts[harness.acme], 6), room):
         assert (again.result().status_code, "has been used" in again.result().text) == (400, True)
 
 
 @pytest.mark.parametrize("differs", ["tenant", "prompt"])
-def test_pages_for_another_namespace_or_prompt_are_refused_even_in_the_right_room(rig, differs):
+def test_pages_for_another_namespace_or_prompt_are_refused_even_in_the_right_room(harness, differs):
     ids, room = prompt(40), 2**40 + next(_rooms)
-    for faults in (rig.prefill, rig.decode):
+    for faults in (harness.prefill, harness.decode):
         faults.arm_transfer("same_room", room)
-    sent = rig.pair.send(rig.pair.prefill, rig.acme, greedy(ids, 4), 1)
-    key, asked = (rig.globex, ids) if differs == "tenant" else (rig.acme, ids[:20])
-    assert_violation(rig.pair.send(rig.pair.decode, key, greedy(asked, 4), 1).result())
+    sent = harness.pair.send(harness.pair.prefill, harness.acme, greedy(ids, 4), 1)
+    key, asked = (harness.globex, ids) if differs == "tenant" else (harness.acme, ids[:20])
+    assert_violation(harness.pair.send(harness.pair.decode, key, greedy(asked, 4), 1).result())
     assert sent.result().is_success
-    assert rig.alarms() == {("decode", "foreign_transfer"): 1}
+    assert harness.alarms() == {("decode", "foreign_transfer"): 1}
 
 
-def test_a_tenant_cannot_choose_the_host_that_a_server_connects_to(rig):
+def test_a_tenant_cannot_choose_the_host_that_a_server_connects_to(harness):
     with socket.create_server(("127.0.0.1", 0)) as lure:
         lure.setblocking(False)
         fields = {"bootstrap_port": lure.getsockname()[1]}
-        replies = [rig.pair.send(rig.pair.decode, rig.acme, greedy(prompt(8), 2) | fields, next(_rooms))]
+        replies = [
+            harness.pair.send(harness.pair.decode, harness.acme, greedy(prompt(8), 2) | fields, next(_rooms))
+        ]
         # The second is SGLang's mark for a request that skips the transfer.
         for host in ("127.0.0.2", "2.2.2.2", None):
-            replies += rig.both(rig.acme, greedy(prompt(8), 2) | {"bootstrap_host": host})
+            replies += harness.both(harness.acme, greedy(prompt(8), 2) | {"bootstrap_host": host})
         for reply in replies:
             assert (reply.result().status_code, "bootstrap" in reply.result().text) == (400, True)
         with pytest.raises(BlockingIOError):
             lure.accept()
-    assert all(server.get("/health_generate").is_success for server in rig.servers)
+    assert all(server.get("/health_generate").is_success for server in harness.servers)
 
 
-def test_more_logprobs_than_a_transfer_holds_do_not_stop_the_prefill_server(rig):
+def test_more_logprobs_than_a_transfer_holds_do_not_stop_the_prefill_server(harness):
     for count, status in ((129, 400), (128, 200)):
         body = greedy(prompt(8), 2) | {"return_logprob": True, "top_logprobs_num": count}
-        assert [reply.result().status_code for reply in rig.both(rig.acme, body)] == [status] * 2
+        assert [reply.result().status_code for reply in harness.both(harness.acme, body)] == [status] * 2
 
 
 @pytest.mark.parametrize(
@@ -217,15 +222,15 @@ def test_more_logprobs_than_a_transfer_holds_do_not_stop_the_prefill_server(rig)
         ("decode", "handed_in_use", "in_use"),
     ],
 )
-def test_a_bad_transfer_ends_one_request(rig, stock, side, kind, alarm):
-    victim, other, faults = prompt(50), prompt(50), getattr(rig, side)
-    bystander = rig.start(rig.globex, other, 120)
+def test_a_bad_transfer_ends_one_request(harness, stock, side, kind, alarm):
+    victim, other, faults = prompt(50), prompt(50), getattr(harness, side)
+    bystander = harness.start(harness.globex, other, 120)
     faults.arm_transfer(kind)
-    assert_violation(rig.pair.router.post("/generate", rig.acme, greedy(victim, 4)))
+    assert_violation(harness.pair.router.post("/generate", harness.acme, greedy(victim, 4)))
     assert faults.stage() == "fired"
-    assert rig.alarms() == {("decode", alarm): 1}
+    assert harness.alarms() == {("decode", alarm): 1}
     assert bystander.result() == stock(other, 120)
-    assert rig.tokens(rig.acme, victim, 4) == stock(victim, 4)
+    assert harness.tokens(harness.acme, victim, 4) == stock(victim, 4)
 
 
 @pytest.mark.parametrize(
@@ -238,71 +243,77 @@ def test_a_bad_transfer_ends_one_request(rig, stock, side, kind, alarm):
         ("decode", {"step": 2, "after_launch": True, "retract": True}),  # after the gate, before the backup
     ],
 )
-def test_a_foreign_page_in_a_row_ends_one_request(rig, stock, side, when):
-    victim, other, faults = prompt(150), prompt(160), getattr(rig, side)
+def test_a_foreign_page_in_a_row_ends_one_request(harness, stock, side, when):
+    victim, other, faults = prompt(150), prompt(160), getattr(harness, side)
     faults.arm(Fault("foreign_page", victim, other, **when))
-    bystander = rig.start(rig.globex, other, 120)
-    assert_violation(rig.pair.router.post("/generate", rig.acme, greedy(victim, 8)))
+    bystander = harness.start(harness.globex, other, 120)
+    assert_violation(harness.pair.router.post("/generate", harness.acme, greedy(victim, 8)))
     assert faults.fired()["retractions"] == when.get("retract", 0)
-    assert rig.alarms() == {(side, "owner"): 1}
+    assert harness.alarms() == {(side, "owner"): 1}
     assert bystander.result() == stock(other, 120)
-    assert rig.tokens(rig.acme, victim, 8) == stock(victim, 8)
+    assert harness.tokens(harness.acme, victim, 8) == stock(victim, 8)
 
 
-def test_a_retracted_request_goes_on_with_stock_tokens(rig, stock):
+def test_a_retracted_request_goes_on_with_stock_tokens(harness, stock):
     ids, other = prompt(40), prompt(40)
-    bystander = rig.start(rig.globex, other, 120)
-    rig.decode.arm(Fault("foreign_page", ids, step=3, count=0, retract=True))
-    assert rig.tokens(rig.acme, ids, 12) == stock(ids, 12)
-    assert rig.decode.fired()["retractions"] == 1
+    bystander = harness.start(harness.globex, other, 120)
+    harness.decode.arm(Fault("foreign_page", ids, step=3, count=0, retract=True))
+    assert harness.tokens(harness.acme, ids, 12) == stock(ids, 12)
+    assert harness.decode.fired()["retractions"] == 1
     assert bystander.result() == stock(other, 120)
 
 
-def test_a_late_write_changes_another_tenants_output_once_pages_are_released_as_stock_does(rig):
+def test_a_late_write_changes_another_tenants_output_once_pages_are_released_as_stock_does(harness):
     """The control for the next test."""
     ids = prompt(60)
-    right = rig.tokens(rig.globex, ids, 300)
-    rig.decode.arm_transfer("early_release")
-    rig.abort_a_stalled_transfer()
-    wait_until(lambda: rig.held() == 0)
-    rig.decode.resume()
-    assert rig.decode_through_the_late_write(ids) != right
+    right = harness.tokens(harness.globex, ids, 300)
+    harness.decode.arm_transfer("early_release")
+    harness.abort_a_stalled_transfer()
+    wait_until(lambda: harness.held() == 0)
+    harness.decode.resume()
+    assert harness.decode_through_the_late_write(ids) != right
 
 
-def test_a_write_delayed_past_an_abort_and_past_the_release_timeout_changes_no_output(rig):
+def test_a_write_delayed_past_an_abort_and_past_the_release_timeout_changes_no_output(harness):
     ids = prompt(60)
-    right = rig.tokens(rig.globex, ids, 300)
-    rig.abort_a_stalled_transfer()
+    right = harness.tokens(harness.globex, ids, 300)
+    harness.abort_a_stalled_transfer()
     # A frozen server misses its heartbeats, and so passes for dead with SGLang.
-    os.killpg(rig.pair.prefill.process.pid, signal.SIGSTOP)
+    os.killpg(harness.pair.prefill.process.pid, signal.SIGSTOP)
     try:
         time.sleep(SGLANG_RELEASE_SECONDS + 2)
-        assert "Lost connection with prefill instance" in rig.pair.decode.log()
-        assert rig.held() == 48
+        assert "Lost connection with prefill instance" in harness.pair.decode.log()
+        assert harness.held() == 48
     finally:
-        os.killpg(rig.pair.prefill.process.pid, signal.SIGCONT)
-    assert rig.decode_through_the_late_write(ids) == right
-    wait_until(lambda: rig.held() == 0)
+        os.killpg(harness.pair.prefill.process.pid, signal.SIGCONT)
+    assert harness.decode_through_the_late_write(ids) == right
+    wait_until(lambda: harness.held() == 0)
 
 
-def test_a_purge_reaches_a_request_that_waits_for_its_transfer(rig):
-    waiting = rig.pair.send(rig.pair.decode, rig.acme, greedy(prompt(48), 4), next(_rooms))
-    wait_until(lambda: rig.status(rig.pair.decode)["free_tokens"] == POOL - 48)
-    receipt = rig.pair.decode.post("/kvguard/purge", rig.admin, {"tenant": "acme"}).raise_for_status().json()
+def test_a_purge_reaches_a_request_that_waits_for_its_transfer(harness):
+    waiting = harness.pair.send(harness.pair.decode, harness.acme, greedy(prompt(48), 4), next(_rooms))
+    wait_until(lambda: harness.status(harness.pair.decode)["free_tokens"] == POOL - 48)
+    receipt = (
+        harness.pair.decode.post("/kvguard/purge", harness.admin, {"tenant": "acme"})
+        .raise_for_status()
+        .json()
+    )
     assert receipt["replicas"][0]["requests_still_holding_pages"] == 0
-    assert rig.status(rig.pair.decode)["free_tokens"] == POOL
+    assert harness.status(harness.pair.decode)["free_tokens"] == POOL
     assert "purged" in waiting.result().text
 
 
-def test_killing_the_prefill_server_midway_gives_a_clean_error_and_loses_no_page(rig):
-    rig.prefill.arm_transfer("stalled_write")
-    routed = rig.pair.threads.submit(rig.pair.router.post, "/generate", rig.acme, greedy(prompt(48), 4))
-    wait_until(lambda: rig.prefill.stage() == "stalled")
-    direct = rig.pair.send(rig.pair.decode, rig.globex, greedy(prompt(32), 4), next(_rooms))
-    wait_until(lambda: rig.status(rig.pair.decode)["free_tokens"] == POOL - 80)
-    rig.servers.remove(rig.pair.prefill)
-    os.killpg(rig.pair.prefill.process.pid, signal.SIGKILL)
+def test_killing_the_prefill_server_midway_gives_a_clean_error_and_loses_no_page(harness):
+    harness.prefill.arm_transfer("stalled_write")
+    routed = harness.pair.threads.submit(
+        harness.pair.router.post, "/generate", harness.acme, greedy(prompt(48), 4)
+    )
+    wait_until(lambda: harness.prefill.stage() == "stalled")
+    direct = harness.pair.send(harness.pair.decode, harness.globex, greedy(prompt(32), 4), next(_rooms))
+    wait_until(lambda: harness.status(harness.pair.decode)["free_tokens"] == POOL - 80)
+    harness.servers.remove(harness.pair.prefill)
+    os.killpg(harness.pair.prefill.process.pid, signal.SIGKILL)
     for reply in (routed.result(), direct.result()):
         assert reply.is_server_error
         assert reply.json()["error"]["message"]
-    wait_until(lambda: rig.status(rig.pair.decode)["free_tokens"] == POOL)
+    wait_until(lambda: harness.status(harness.pair.decode)["free_tokens"] == POOL)

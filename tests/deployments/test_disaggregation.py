@@ -14,9 +14,9 @@ import torch
 
 from kvguard.errors import UnguardedError
 from kvguard.pages.checksum import checksums
-from kvguard.sglang import features
-from kvguard.sglang.scheduler.disaggregation import holds
-from kvguard.sglang.scheduler.disaggregation.bootstrap import PrefillServers, Rooms
+from kvguard.sglang.features.disaggregation import holds
+from kvguard.sglang.features.disaggregation.bootstrap import PrefillServers, Rooms
+from kvguard.sglang.flags import features
 
 
 @pytest.mark.long

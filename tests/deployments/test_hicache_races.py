@@ -17,18 +17,18 @@ import torch
 from kvguard import Policy
 from kvguard.errors import UnguardedError
 from kvguard.policy import CacheSettings
-from kvguard.testing.rig import Rig
+from kvguard.testing.harness import Harness
 
 # isort: split
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InitLoadBackParams
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_context, get_parallel
 
-from kvguard.sglang import features
 from kvguard.sglang.cpu import host_pools
-from kvguard.sglang.hicache.host_pages import HostPages
-from kvguard.sglang.hicache.radix_cache import TieredRadixCache
-from kvguard.sglang.hicache.storage import context_of
+from kvguard.sglang.features.hicache.host_pages import HostPages
+from kvguard.sglang.features.hicache.radix_cache import TieredRadixCache
+from kvguard.sglang.features.hicache.storage import context_of
+from kvguard.sglang.flags import features
 from kvguard.sglang.scheduler import backend
 from kvguard.sglang.versions import IS_1_0
 from kvguard.testing.host_faults import host_census
@@ -49,7 +49,7 @@ MARK = 3.0
 both_write_policies = pytest.mark.parametrize("write", ["write_through", "write_back"])
 
 
-class TieredRig(Rig):
+class TieredHarness(Harness):
     def forward(self, req, slots):
         for buffer in self.buffers:
             buffer[slots] = MARK
@@ -124,7 +124,7 @@ def start(stored, monkeypatch, request):
         config=None,
         model=MODEL,
         policy=POLICY,
-        **rig,
+        **harness,
     ):
         arguments = {
             "device": "cpu",
@@ -144,131 +144,131 @@ def start(stored, monkeypatch, request):
         )
         with monkeypatch.context() as patch:
             patch.setattr(backend, "assemble", tiered)
-            rig = TieredRig(policy, page_size=PAGE, **rig)
-        rig.cache.guard_tiers(policy, model.get)
-        return rig
+            harness = TieredHarness(policy, page_size=PAGE, **harness)
+        harness.cache.guard_tiers(policy, model.get)
+        return harness
 
     return start
 
 
-def assert_nothing_is_kept(rig, stored):
-    rig.demote()
-    assert rig.load() == 0
+def assert_nothing_is_kept(harness, stored):
+    harness.demote()
+    assert harness.load() == 0
     assert not list(stored.iterdir())
-    assert host_census(rig.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
+    assert host_census(harness.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
 
 
 @both_write_policies
 @pytest.mark.parametrize("mla", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
 def test_pages_come_back_whole_from_the_host_and_from_storage(start, stored, write, mla, dtype):
-    rig = start(write, mla=mla, dtype=dtype)
-    rig.serve(ACME, PROMPT)
-    rig.demote()
-    assert rig.load() == 16
+    harness = start(write, mla=mla, dtype=dtype)
+    harness.serve(ACME, PROMPT)
+    harness.demote()
+    assert harness.load() == 16
     assert len(list(stored.iterdir())) == 4
-    rig.flush()
-    assert host_census(rig.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
-    assert rig.load() == 16
-    assert not rig.pages.incidents.counts.total()
+    harness.flush()
+    assert host_census(harness.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
+    assert harness.load() == 16
+    assert not harness.pages.incidents.counts.total()
 
 
 def test_a_selective_write_through_stores_what_is_used_twice(start, stored):
-    rig = start("write_through_selective")
+    harness = start("write_through_selective")
     for files in (0, 4):
-        rig.serve(ACME, PROMPT)
-        rig.drain()
+        harness.serve(ACME, PROMPT)
+        harness.drain()
         assert len(list(stored.iterdir())) == files
 
 
 def test_without_page_checks_tenants_stay_apart_and_the_host_is_zeroed(start):
-    rig = start(policy=Policy.from_bytes(POLICY_TEXT + b"[guard]\ncheck_pages = false\n", POLICY.path))
-    rig.serve(ACME, PROMPT)
-    rig.demote()
-    assert rig.load() == 16
-    rig.cache.purge([ACME.share])
-    assert host_census(rig.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
-    assert rig.load(POLICY.namespace("acme", cache_salt="other")) == 0
-    assert rig.load() == 16
+    harness = start(policy=Policy.from_bytes(POLICY_TEXT + b"[guard]\ncheck_pages = false\n", POLICY.path))
+    harness.serve(ACME, PROMPT)
+    harness.demote()
+    assert harness.load() == 16
+    harness.cache.purge([ACME.share])
+    assert host_census(harness.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
+    assert harness.load(POLICY.namespace("acme", cache_salt="other")) == 0
+    assert harness.load() == 16
 
 
 @both_write_policies
 def test_a_page_that_went_to_another_tenant_before_the_copy_ran_never_comes_back(start, stored, write):
-    rig = start(write)
-    rig.serve(ACME, PROMPT)
-    page = rig.cache.all_values_flatten()[:1] // PAGE
-    rig.allocator.free_page_ids(page)
-    for buffer in rig.buffers:
+    harness = start(write)
+    harness.serve(ACME, PROMPT)
+    page = harness.cache.all_values_flatten()[:1] // PAGE
+    harness.allocator.free_page_ids(page)
+    for buffer in harness.buffers:
         buffer[page * PAGE] = -MARK
-    assert_nothing_is_kept(rig, stored)
-    assert rig.pages.incidents.counts["stale_entry"] == 1
+    assert_nothing_is_kept(harness, stored)
+    assert harness.pages.incidents.counts["stale_entry"] == 1
 
 
 @both_write_policies
 @pytest.mark.parametrize("flagged", [True, False])
 def test_a_copy_that_ends_before_fused_attention_s_verdict_is_read(start, stored, write, flagged):
-    rig = start(write)
-    req = rig.request(ACME, PROMPT)
-    slots = rig.prefill(req)
-    rig.gate(req, slots)
-    rig.forward(req, slots)
+    harness = start(write)
+    req = harness.request(ACME, PROMPT)
+    slots = harness.prefill(req)
+    harness.gate(req, slots)
+    harness.forward(req, slots)
     rows = torch.tensor([req.kv.req_pool_idx])
-    rig.pages.ledger.flags[rows] = flagged * (Kind.OWNER << 32 | 1)
+    harness.pages.ledger.flags[rows] = flagged * (Kind.OWNER << 32 | 1)
     batch = SimpleNamespace(
         reqs=[req], req_pool_indices=rows, forward_mode=ForwardMode.EXTEND, prefix_lens=[0]
     )
-    rig.pages.read_flags(batch, 1000, None)
-    rig.finish(req)
+    harness.pages.read_flags(batch, 1000, None)
+    harness.finish(req)
     if flagged:
-        assert_nothing_is_kept(rig, stored)
+        assert_nothing_is_kept(harness, stored)
     else:
-        rig.demote()
-        assert rig.load() == 16
+        harness.demote()
+        assert harness.load() == 16
 
 
 def test_the_host_copy_of_a_spoiled_node_is_zeroed(start):
-    rig = start(storage=None)
-    rig.serve(ACME, PROMPT)
-    rig.drain()
-    assert host_census(rig.cache)["host_cached"] == 4
-    rig.allocator.free_page_ids(rig.cache.all_values_flatten()[:1] // PAGE)
-    rig.between_steps()
-    assert host_census(rig.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
+    harness = start(storage=None)
+    harness.serve(ACME, PROMPT)
+    harness.drain()
+    assert host_census(harness.cache)["host_cached"] == 4
+    harness.allocator.free_page_ids(harness.cache.all_values_flatten()[:1] // PAGE)
+    harness.between_steps()
+    assert host_census(harness.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
 
 
 @pytest.mark.parametrize("state", ["ongoing_write_through", *(["queued_backups"] if IS_1_0 else [])])
 def test_a_purge_during_a_backup_keeps_it_from_storage(start, stored, state):
-    rig = start()
-    rig.serve(ACME, PROMPT)
+    harness = start()
+    harness.serve(ACME, PROMPT)
     if IS_1_0 and state == "ongoing_write_through":
-        rig.cache.flush_pending_backups()
-    assert getattr(rig.cache, state)
-    rig.cache.purge([ACME.share])
-    assert_nothing_is_kept(rig, stored)
+        harness.cache.flush_pending_backups()
+    assert getattr(harness.cache, state)
+    harness.cache.purge([ACME.share])
+    assert_nothing_is_kept(harness, stored)
 
 
 def test_a_prefetch_that_a_purge_overtakes_leaves_nothing_on_the_host(start):
-    rig = start()
-    rig.serve(ACME, PROMPT)
-    rig.drain()
-    rig.flush()
-    rig.prefetch(rig.request(ACME, PROMPT))
-    rig.cache.purge([ACME.share])
-    rig.drain()
-    assert host_census(rig.cache)["host_cached"] == 4
-    rig.between_steps()
-    assert host_census(rig.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
+    harness = start()
+    harness.serve(ACME, PROMPT)
+    harness.drain()
+    harness.flush()
+    harness.prefetch(harness.request(ACME, PROMPT))
+    harness.cache.purge([ACME.share])
+    harness.drain()
+    assert host_census(harness.cache)["host_cached"] == 4
+    harness.between_steps()
+    assert host_census(harness.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
 
 
 def test_loaded_pages_count_towards_the_reservation_and_copied_ones_towards_the_cap(start):
-    rig = start(shares={ACME.share: CacheSettings(reserved_tokens=16, max_cached_tokens=16)})
-    rig.serve(ACME, PROMPT)
-    rig.serve(ACME, PROMPT[::-1])
-    rig.drain()
-    assert rig.cache.shares.resident[ACME.share].cached == 16
-    rig.flush()
-    assert rig.load() == 16
-    assert rig.cache.shares.held_back == rig.cache.protected_size() == 16
+    harness = start(shares={ACME.share: CacheSettings(reserved_tokens=16, max_cached_tokens=16)})
+    harness.serve(ACME, PROMPT)
+    harness.serve(ACME, PROMPT[::-1])
+    harness.drain()
+    assert harness.cache.shares.resident[ACME.share].cached == 16
+    harness.flush()
+    assert harness.load() == 16
+    assert harness.cache.shares.held_back == harness.cache.protected_size() == 16
 
 
 @pytest.mark.parametrize(
@@ -314,16 +314,16 @@ def put(stored, pages, dtype="bfloat16"):
 
 def test_pages_stored_in_format_1_still_load(start, stored):
     put(stored, STORED_PAGES)
-    rig = start()
-    assert context_of(MODEL.get, rig.cache.cache_controller) == CONTEXT
-    assert rig.load() == 16
+    harness = start()
+    assert context_of(MODEL.get, harness.cache.cache_controller) == CONTEXT
+    assert harness.load() == 16
 
 
 def test_storage_sees_neither_sglang_s_names_nor_the_pages(start, stored):
-    rig = start()
-    rig.serve(ACME, PROMPT)
-    rig.drain()
-    [node] = rig.cache.root_node.children.values()
+    harness = start()
+    harness.serve(ACME, PROMPT)
+    harness.drain()
+    [node] = harness.cache.root_node.children.values()
     # SGLang's own names would give the tokens away: each follows from the last, with no key.
     chained = hashlib.sha256(bytes.fromhex(node.hash_value[0]) + array("I", PROMPT[4:8]).tobytes())
     assert chained.hexdigest() == node.hash_value[1]
@@ -346,16 +346,16 @@ def test_storage_sees_neither_sglang_s_names_nor_the_pages(start, stored):
 def test_another_model_or_kv_format_under_the_same_served_name_misses(start, stored, change):
     for dtype in ("bfloat16", "float16"):  # so that it is not the backend's part of the name that misses
         put(stored, STORED_PAGES, dtype)
-    rig = start(**change)
-    assert rig.load() == 0
-    assert rig.cache.storage_rejects() == 0
+    harness = start(**change)
+    assert harness.load() == 0
+    assert harness.cache.storage_rejects() == 0
 
 
 def test_two_files_that_change_places_are_a_counted_miss(start, stored):
     put(stored, dict(zip(STORED_PAGES, reversed(STORED_PAGES.values()), strict=True)))
-    rig = start()
-    assert rig.load() == 0
-    assert rig.cache.storage_rejects() == 1
+    harness = start()
+    assert harness.load() == 0
+    assert harness.cache.storage_rejects() == 1
 
 
 def test_a_backend_that_reads_the_host_pool_itself_is_refused(start):

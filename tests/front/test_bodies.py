@@ -11,10 +11,10 @@ from sglang.srt.entrypoints.openai.responses_adapters import encode_reasoning_st
 from kvguard.serving import json_shape
 from kvguard.serving.json_shape import JsonShape, ShapeError
 from kvguard.serving.prompts import PromptError, PromptLimit
-from kvguard.sglang.front import threads
-from kvguard.sglang.front.bodies import Body
-from kvguard.sglang.front.refusals import Refusal
-from kvguard.sglang.front.routes import ROUTES
+from kvguard.sglang.http import threads
+from kvguard.sglang.http.bodies import Body
+from kvguard.sglang.http.refusals import Refusal
+from kvguard.sglang.http.routes import ROUTES
 from kvguard.testing import tiny_model
 from kvguard.testing.server import bearer, greedy
 

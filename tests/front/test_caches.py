@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.multimodal_cache import EmbeddingResult
 from sglang.srt.multimodal.cache.preprocess_cache import MultimodalPreprocessCache
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from kvguard.sglang.front import caches
+from kvguard.sglang.http import caches
 from kvguard.testing import tiny_model
 
 

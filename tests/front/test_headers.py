@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvguard.policy import Policy
-from kvguard.sglang.front.door import Door
-from kvguard.sglang.front.handles import key_room
-from kvguard.sglang.front.headers import read_credentials
-from kvguard.sglang.front.identity import Named
-from kvguard.sglang.front.refusals import Dialect, Refusal
-from kvguard.sglang.front.routes import ROUTES
-from kvguard.sglang.front.state import Front
+from kvguard.sglang.http.door import Door
+from kvguard.sglang.http.handles import key_room
+from kvguard.sglang.http.headers import read_credentials
+from kvguard.sglang.http.identity import Named
+from kvguard.sglang.http.refusals import Dialect, Refusal
+from kvguard.sglang.http.routes import ROUTES
+from kvguard.sglang.http.state import Front
 
 NAMES = [b"authorization", b"x-api-key", b"x-tenant-id", b"x-user-id"]
 

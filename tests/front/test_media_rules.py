@@ -12,8 +12,8 @@ from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.multimodal.processors.qwen_vl import Modality, MultimodalDataItem, MultimodalProcessorOutput
 
 from kvguard.serving.media import Intake, MediaError, check_frames, check_source
-from kvguard.sglang.front.media import screen
-from kvguard.sglang.front.media_identity import identify
+from kvguard.sglang.http.media import screen
+from kvguard.sglang.http.media_identity import identify
 
 PREFIXES = ("https://cdn.example.com/pub", "http://img.example.com:8080/", "file:///srv/media/")
 

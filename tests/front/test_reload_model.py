@@ -20,8 +20,8 @@ from kvguard.cache.shares import Shares
 from kvguard.policy import departures, key_digest
 from kvguard.policy.cuts import END_LINE
 from kvguard.sglang import control
-from kvguard.sglang.front import reloading
-from kvguard.sglang.front.state import Front
+from kvguard.sglang.http import reloading
+from kvguard.sglang.http.state import Front
 
 NAMES = ("acme", "globex", "initech", "umbrella")
 ROLES = ("admin", "metrics", "gateway")

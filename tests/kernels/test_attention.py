@@ -10,8 +10,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kvguard_kernels import Splits, extend_attention
+from kvguard_kernels.testing.attention import reference, relative_error
 from kvguard_kernels.testing.batches import Layer, random_batch
-from kvguard_kernels.testing.reference import reference, relative_error
 
 # The interpreter reports each NaN and overflow, and these tests plant them.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -1,4 +1,4 @@
-"""The gate, untag and scrub kernels give exactly what their torch twins give."""
+"""The gate, untag and scrub kernels give exactly what their torch references give."""
 
 import random
 
@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvguard_kernels import twins
+from kvguard_kernels import reference
 from kvguard_kernels.gate import gate
 from kvguard_kernels.scrub import layout_of, scrub
 from kvguard_kernels.tags import POSITION_BITS, PUBLIC, Kind, decode_fault, seal
@@ -51,9 +51,9 @@ def sound_step(rng, page_size, lengths, decode):
 
 
 def both(device, arguments, page_size):
-    """Run kernel and twin on copies. Return each one's changed tensors and summed report."""
+    """Run kernel and reference on copies. Return each one's changed tensors and summed report."""
     results = []
-    for function, where in ((gate, device), (twins.gate, "cpu")):
+    for function, where in ((gate, device), (reference.gate, "cpu")):
         copies = [None if a is None else a.to(where, copy=True) for a in arguments]
         report = function(*copies, page_size).cpu()
         changed = [copies[at].cpu() for at in (0, 2, 5)]
@@ -72,8 +72,8 @@ steps = st.tuples(
 @given(step=steps)
 def test_a_sound_step_passes_and_its_new_pages_are_tagged(device, step):
     arguments = sound_step(*step)
-    ours, twin = both(device, arguments, step[1])
-    assert all(map(torch.equal, ours, twin))
+    ours, expected = both(device, arguments, step[1])
+    assert all(map(torch.equal, ours, expected))
     tags, table, loc, faults, seals, pages = ours
     assert not faults.any() and not seals.any()
     assert torch.equal(table, arguments[2]) and torch.equal(loc, arguments[5])
@@ -81,7 +81,7 @@ def test_a_sound_step_passes_and_its_new_pages_are_tagged(device, step):
 
 
 @given(step=steps, damages=st.lists(st.sampled_from(["row", "loc", "both", "tag"]), min_size=1, max_size=3))
-def test_the_gate_equals_its_twin_on_damaged_steps(device, step, damages):
+def test_the_gate_equals_its_reference_on_damaged_steps(device, step, damages):
     rng, page_size, lengths, decode = step
     tags, _, table, _, _, loc, spans = arguments = sound_step(*step)
     # Pages that this step tags are left out: who sees whose tag first is not defined.
@@ -131,10 +131,10 @@ def test_padding_is_exempt_by_row_and_not_by_slot(device):
     pages=st.lists(st.integers(-2, 12), min_size=1, max_size=9),
     serial=st.sampled_from([ANY_SERIAL, 1, 2**35]),
 )
-def test_untag_equals_its_twin(device, pages, serial):
+def test_untag_equals_its_reference(device, pages, serial):
     serials = [0, 1, 1, 2**35, 0, 2**35, 1, 7, 0, 1]
     results = []
-    for function, where in ((untag, device), (twins.untag, "cpu")):
+    for function, where in ((untag, device), (reference.untag, "cpu")):
         tags = torch.tensor([[-5 * bool(s), s << POSITION_BITS] for s in serials], device=where)
         stray = torch.zeros(1, dtype=torch.int64, device=where)
         freed = function(tags, torch.tensor(pages, device=where), serial, stray)
@@ -150,7 +150,7 @@ def test_untag_equals_its_twin(device, pages, serial):
 def test_scrub_zeroes_those_pages_in_every_buffer_and_no_other_byte(device, dtype, shapes):
     pages = torch.tensor([3, -1, 11, 0, 3, 12, 10**9, 5, 6, 7], device=device)
     # The last page of each is a guard zone beyond the pool.
-    ours, twin = (
+    ours, expected = (
         [
             torch.full((13, *shape, dtype.itemsize), 255, dtype=torch.uint8, device=device).view(dtype)
             for shape in shapes
@@ -158,8 +158,8 @@ def test_scrub_zeroes_those_pages_in_every_buffer_and_no_other_byte(device, dtyp
         for _ in range(2)
     )
     scrub(layout_of(ours), pages, 12)
-    twins.scrub(twin, pages, 12)
-    for buffer in (*ours, *twin):
+    reference.scrub(expected, pages, 12)
+    for buffer in (*ours, *expected):
         data = buffer.view(torch.uint8).flatten(1).cpu()
         assert (
             data == torch.tensor([255 * (p not in (0, 3, 5, 6, 7, 11)) for p in range(13)])[:, None]

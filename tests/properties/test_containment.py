@@ -8,148 +8,153 @@ import pytest
 import torch
 
 from kvguard.testing.census import census
-from kvguard.testing.oracle import OracleRig
+from kvguard.testing.oracle import OracleHarness
 
 # isort: split
 from kvguard.errors import TicketError
 from kvguard.pages import Ledger, Scrubber, Verdict
 from kvguard.policy import CacheSettings, Keyring
-from kvguard.sglang.scheduler import admission, page_guard, radix_cache
-from kvguard_kernels import twins
+from kvguard.sglang.scheduler import admission, page_guard
+from kvguard.sglang.tree import radix_cache
+from kvguard_kernels import reference
 from kvguard_kernels.tags import POSITION_BITS
 
 PROMPT = list(range(1, 13))
 OTHER = list(range(21, 33))
 
 
-def start(rig, namespace, prompt, checkpoint=True):
-    req = rig.request(namespace, prompt)
-    step(rig, req, rig.prefill(req))
+def start(harness, namespace, prompt, checkpoint=True):
+    req = harness.request(namespace, prompt)
+    step(harness, req, harness.prefill(req))
     if checkpoint:
-        rig.checkpoint(req)
+        harness.checkpoint(req)
     return req
 
 
-def step(rig, req, slots=None):
-    slots = rig.decode(req, 7) if slots is None else slots
-    rig.gate(req, slots)
-    rig.forward(req, slots)
+def step(harness, req, slots=None):
+    slots = harness.decode(req, 7) if slots is None else slots
+    harness.gate(req, slots)
+    harness.forward(req, slots)
 
 
-def last_incident(rig, policy, req):
-    rig.pages.settle()
+def last_incident(harness, policy, req):
+    harness.pages.settle()
     assert req.kvguard.incident is not None
     events = [json.loads(line) for line in policy.event_log.read_text().splitlines()]
     return next(event for event in events if event["id"] == req.kvguard.incident)
 
 
-def assert_whole(rig):
-    while rig.running:
-        rig.finish(rig.running[0])
-    rig.between_steps()
-    counts = census(rig.cache)
+def assert_whole(harness):
+    while harness.running:
+        harness.finish(harness.running[0])
+    harness.between_steps()
+    counts = census(harness.cache)
     assert (counts["twice"], counts["lost"], counts["residue"]) == (0, 0, 0)
 
 
 def test_owner_hits_and_neighbour_does_not(policy):
-    rig = OracleRig(policy)
-    hits = [rig.serve(policy.namespace(name), PROMPT) for name in ("acme", "acme", "globex", "left", "right")]
+    harness = OracleHarness(policy)
+    hits = [
+        harness.serve(policy.namespace(name), PROMPT) for name in ("acme", "acme", "globex", "left", "right")
+    ]
     assert hits == [0, 11, 0, 0, 11]
 
 
 def test_another_tenants_page_is_never_read(policy):
-    rig = OracleRig(policy)
-    owner, victim = (start(rig, policy.namespace(name), PROMPT) for name in ("acme", "globex"))
-    rig.row(victim)[5] = page = int(rig.row(owner)[5])
-    step(rig, victim)
-    assert rig.row(victim)[5] == 0
-    incident = last_incident(rig, policy, victim)
+    harness = OracleHarness(policy)
+    owner, victim = (start(harness, policy.namespace(name), PROMPT) for name in ("acme", "globex"))
+    harness.row(victim)[5] = page = int(harness.row(owner)[5])
+    step(harness, victim)
+    assert harness.row(victim)[5] == 0
+    incident = last_incident(harness, policy, victim)
     assert incident.items() >= {"kind": "owner", "tenant": "globex", "page_owner": "acme"}.items()
     assert (incident["page"], incident["position"]) == (page, 5)
     assert owner.kvguard.incident is None
-    assert_whole(rig)
+    assert_whole(harness)
 
 
 def test_swapped_pages_are_caught(policy):
-    rig = OracleRig(policy)
-    victim = start(rig, policy.namespace("acme"), PROMPT)
-    rig.row(victim)[[2, 9]] = rig.row(victim)[[9, 2]]
-    step(rig, victim)
-    assert last_incident(rig, policy, victim)["kind"] == "position"
-    assert_whole(rig)
+    harness = OracleHarness(policy)
+    victim = start(harness, policy.namespace("acme"), PROMPT)
+    harness.row(victim)[[2, 9]] = harness.row(victim)[[9, 2]]
+    step(harness, victim)
+    assert last_incident(harness, policy, victim)["kind"] == "position"
+    assert_whole(harness)
 
 
 @pytest.mark.parametrize(("adopted", "kind"), [(True, "seal"), (False, "serial")])
 def test_a_siblings_page_at_the_same_position_is_caught(policy, adopted, kind):
-    rig = OracleRig(policy)
-    sibling, victim = (start(rig, policy.namespace("acme"), p, checkpoint=adopted) for p in (OTHER, PROMPT))
-    rig.row(victim)[5] = rig.row(sibling)[5]
-    step(rig, victim)
+    harness = OracleHarness(policy)
+    sibling, victim = (
+        start(harness, policy.namespace("acme"), p, checkpoint=adopted) for p in (OTHER, PROMPT)
+    )
+    harness.row(victim)[5] = harness.row(sibling)[5]
+    step(harness, victim)
     assert victim.read_wrong
-    assert last_incident(rig, policy, victim)["kind"] == kind
-    assert_whole(rig)
+    assert last_incident(harness, policy, victim)["kind"] == kind
+    assert_whole(harness)
 
 
 def test_a_step_with_a_pending_verdict_is_not_cached(policy):
     """The seal only flags, so this step's KV is wrong in pages whose tags are right."""
-    rig = OracleRig(policy)
+    harness = OracleHarness(policy)
     acme = policy.namespace("acme")
-    sibling = start(rig, acme, OTHER)
-    rig.serve(acme, PROMPT[:8])
-    victim = rig.request(acme, PROMPT)
-    slots = rig.prefill(victim)
-    rig.row(victim)[5] = rig.row(sibling)[5]
-    step(rig, victim, slots)
+    sibling = start(harness, acme, OTHER)
+    harness.serve(acme, PROMPT[:8])
+    victim = harness.request(acme, PROMPT)
+    slots = harness.prefill(victim)
+    harness.row(victim)[5] = harness.row(sibling)[5]
+    step(harness, victim, slots)
     assert victim.read_wrong
-    rig.checkpoint(victim)
-    retry = start(rig, acme, PROMPT)
+    harness.checkpoint(victim)
+    retry = start(harness, acme, PROMPT)
     assert (retry.cached_tokens, retry.read_wrong) == (8, False)
-    assert_whole(rig)
+    assert_whole(harness)
 
 
 @pytest.mark.parametrize("page_size", [1, 4])
 def test_evicting_a_stale_node_leaves_the_pages_new_holder_alone(policy, page_size):
     acme = policy.namespace("acme")
-    rig = OracleRig(policy, pool_tokens=48, page_size=page_size, shares={acme.share: CacheSettings()})
-    first = start(rig, acme, PROMPT)
-    page = int(rig.row(first)[0]) // page_size
-    rig.finish(first)
-    rig.allocator.free_page_ids(torch.tensor([page]))
-    rig.allocator.free_pages = rig.allocator.free_pages.sort().values
-    holder = start(rig, policy.namespace("globex"), OTHER, checkpoint=False)
-    assert int(rig.row(holder)[0]) // page_size == page
-    rig.cache.make_room(12)
-    newcomer = start(rig, policy.namespace("left"), list(range(40, 66)), checkpoint=False)
-    step(rig, holder)
-    rig.pages.settle()
+    harness = OracleHarness(policy, pool_tokens=48, page_size=page_size, shares={acme.share: CacheSettings()})
+    first = start(harness, acme, PROMPT)
+    page = int(harness.row(first)[0]) // page_size
+    harness.finish(first)
+    harness.allocator.free_page_ids(torch.tensor([page]))
+    harness.allocator.free_pages = harness.allocator.free_pages.sort().values
+    holder = start(harness, policy.namespace("globex"), OTHER, checkpoint=False)
+    assert int(harness.row(holder)[0]) // page_size == page
+    harness.cache.make_room(12)
+    newcomer = start(harness, policy.namespace("left"), list(range(40, 66)), checkpoint=False)
+    step(harness, holder)
+    harness.pages.settle()
     assert (holder.kvguard.incident, holder.read_wrong, newcomer.kvguard.incident) == (None, False, None)
-    assert_whole(rig)
-    assert rig.pages.incidents.counts["stray_free"] == 1
+    assert_whole(harness)
+    assert harness.pages.incidents.counts["stray_free"] == 1
 
 
 def test_a_stale_node_does_not_vouch_for_its_reused_page(policy):
-    rig = OracleRig(policy)
+    harness = OracleHarness(policy)
     acme = policy.namespace("acme")
-    first = start(rig, acme, PROMPT)
-    page = int(rig.row(first)[0])
-    rig.finish(first)
-    rig.allocator.free(torch.tensor([page]))
-    rig.allocator.free_pages = rig.allocator.free_pages.sort().values
-    start(rig, acme, OTHER)  # the same owner and position, in the same page
-    adopter = start(rig, acme, PROMPT)
+    first = start(harness, acme, PROMPT)
+    page = int(harness.row(first)[0])
+    harness.finish(first)
+    harness.allocator.free(torch.tensor([page]))
+    harness.allocator.free_pages = harness.allocator.free_pages.sort().values
+    start(harness, acme, OTHER)  # the same owner and position, in the same page
+    adopter = start(harness, acme, PROMPT)
     assert adopter.read_wrong
-    assert last_incident(rig, policy, adopter)["kind"] == "seal"
-    assert_whole(rig)
-    assert (rig.serve(acme, PROMPT), rig.serve(acme, OTHER)) == (0, 11)
+    assert last_incident(harness, policy, adopter)["kind"] == "seal"
+    assert_whole(harness)
+    assert (harness.serve(acme, PROMPT), harness.serve(acme, OTHER)) == (0, 11)
 
 
 def test_kv_that_fused_attention_flags_late_is_taken_out_of_the_tree(policy):
-    rig = OracleRig(policy)
+    harness = OracleHarness(policy)
     acme = policy.namespace("acme")
-    writer = start(rig, acme, PROMPT)
-    step(rig, writer)
+    writer = start(harness, acme, PROMPT)
+    step(harness, writer)
     row = torch.tensor([writer.kv.req_pool_idx])
-    rig.pages.ledger.flags[row] = 2 << 32 | 9
+    harness.pages.ledger.flags[row] = 2 << 32 | 9
     batch = types.SimpleNamespace(
         reqs=[writer],
         req_pool_indices=row,
@@ -157,63 +162,63 @@ def test_kv_that_fused_attention_flags_late_is_taken_out_of_the_tree(policy):
         seq_lens_cpu=torch.tensor([len(PROMPT) + 1]),
         forward_mode=types.SimpleNamespace(is_decode=lambda: True),
     )
-    rig.pages.read_flags(batch, batch.forward_iter, None)
-    rig.finish(writer)
-    reader, bystander = start(rig, acme, [*PROMPT, 7, 8]), start(rig, acme, [*PROMPT, 9])
+    harness.pages.read_flags(batch, batch.forward_iter, None)
+    harness.finish(writer)
+    reader, bystander = start(harness, acme, [*PROMPT, 7, 8]), start(harness, acme, [*PROMPT, 9])
     assert (reader.cached_tokens, bystander.cached_tokens) == (13, 12)
-    rig.pages.settle_result(batch)
-    assert last_incident(rig, policy, reader)["kind"] == "stale_entry"
+    harness.pages.settle_result(batch)
+    assert last_incident(harness, policy, reader)["kind"] == "stale_entry"
     assert bystander.kvguard.incident is None
-    assert_whole(rig)
-    assert rig.serve(acme, [*PROMPT, 7, 8]) == 12
+    assert_whole(harness)
+    assert harness.serve(acme, [*PROMPT, 7, 8]) == 12
 
 
 def test_a_spoiled_public_prefix_is_computed_again(policy):
-    rig = OracleRig(policy, public=[PROMPT])
-    victim = start(rig, policy.namespace("reserving"), PROMPT + OTHER)
-    rig.allocator.free(rig.row(victim)[3:4].long())
-    step(rig, victim)
-    assert last_incident(rig, policy, victim)["page_owner"] == "kvguard/free"
-    assert_whole(rig)
-    after = start(rig, policy.namespace("globex"), PROMPT + OTHER)
-    assert (after.cached_tokens, after.read_wrong, rig.cache.shares.held_back) == (12, False, 0)
+    harness = OracleHarness(policy, public=[PROMPT])
+    victim = start(harness, policy.namespace("reserving"), PROMPT + OTHER)
+    harness.allocator.free(harness.row(victim)[3:4].long())
+    step(harness, victim)
+    assert last_incident(harness, policy, victim)["page_owner"] == "kvguard/free"
+    assert_whole(harness)
+    after = start(harness, policy.namespace("globex"), PROMPT + OTHER)
+    assert (after.cached_tokens, after.read_wrong, harness.cache.shares.held_back) == (12, False, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
 @pytest.mark.parametrize("mla", [False, True])
 @pytest.mark.parametrize("page_size", [1, 4])
 def test_no_byte_is_left_after_finish_abort_eviction_or_flush(policy, page_size, mla, dtype):
-    rig = OracleRig(policy, page_size=page_size, mla=mla, dtype=dtype)
+    harness = OracleHarness(policy, page_size=page_size, mla=mla, dtype=dtype)
     ends = {
-        "finish": ("keeps-nothing", rig.finish),
-        "abort": ("acme", rig.retract),
-        "eviction": ("acme", lambda req: (rig.finish(req), rig.cache.make_room(100))),
-        "flush": ("acme", lambda req: (rig.finish(req), rig.flush())),
+        "finish": ("keeps-nothing", harness.finish),
+        "abort": ("acme", harness.retract),
+        "eviction": ("acme", lambda req: (harness.finish(req), harness.cache.make_room(100))),
+        "flush": ("acme", lambda req: (harness.finish(req), harness.flush())),
     }
     for name, (tenant, end) in ends.items():
-        req = start(rig, policy.namespace(tenant), [*PROMPT, 13], checkpoint=False)
-        assert all(buffer.view(torch.uint8).any() for buffer in rig.buffers)
+        req = start(harness, policy.namespace(tenant), [*PROMPT, 13], checkpoint=False)
+        assert all(buffer.view(torch.uint8).any() for buffer in harness.buffers)
         end(req)
-        assert not any(buffer.view(torch.uint8).any() for buffer in rig.buffers), name
+        assert not any(buffer.view(torch.uint8).any() for buffer in harness.buffers), name
 
 
 def test_sparse_attentions_indexer_cache_is_guarded_with_its_pages(policy):
     acme, globex, tokens = policy.namespace("acme"), policy.namespace("globex"), list(range(1, 131))
     shares = {acme.share: CacheSettings(), globex.share: CacheSettings()}
-    rig = OracleRig(policy, sparse=True, page_size=64, pool_tokens=1024, shares=shares)
-    indexer = rig.allocator.get_kvcache().index_k_with_scale_buffer
-    owner, victim = start(rig, acme, tokens), start(rig, globex, tokens)
+    harness = OracleHarness(policy, sparse=True, page_size=64, pool_tokens=1024, shares=shares)
+    indexer = harness.allocator.get_kvcache().index_k_with_scale_buffer
+    owner, victim = start(harness, acme, tokens), start(harness, globex, tokens)
     for layer, req in itertools.product(indexer, (owner, victim)):
-        layer[rig.row(req)[:130:64].long() // 64] = 0xA5
-    assert (victim.cached_tokens, rig.serve(acme, tokens)) == (0, 128)
-    rig.row(victim)[:64] = rig.row(owner)[:64]  # the indexer finds its pages through the same row
-    step(rig, victim)
-    assert last_incident(rig, policy, victim)["page_owner"] == "acme"
-    assert not rig.row(victim)[:64].any()
+        layer[harness.row(req)[:130:64].long() // 64] = 0xA5
+    assert (victim.cached_tokens, harness.serve(acme, tokens)) == (0, 128)
+    harness.row(victim)[:64] = harness.row(owner)[:64]  # the indexer finds its pages through the same row
+    step(harness, victim)
+    assert last_incident(harness, policy, victim)["page_owner"] == "acme"
+    assert not harness.row(victim)[:64].any()
     assert owner.kvguard.incident is None
-    assert_whole(rig)
+    assert_whole(harness)
     assert all(layer.any() for layer in indexer)
-    rig.cache.purge([acme.share, globex.share])
+    harness.cache.purge([acme.share, globex.share])
     assert not any(layer.any() for layer in indexer)
 
 
@@ -233,7 +238,7 @@ def gate_blind_to(word, mask):
     """A gate that is shown, for each slot read, the bits of the tag that it expects."""
 
     def sabotage(patch):
-        gate = twins.gate
+        gate = reference.gate
 
         def blind(tags, claims, table, rows, lens, loc, spans, page_size):
             start = int(spans[0, 0])
@@ -245,7 +250,7 @@ def gate_blind_to(word, mask):
             tags[pages, word] = true
             return report
 
-        patch.setattr(twins, "gate", blind)
+        patch.setattr(reference, "gate", blind)
 
     return sabotage
 

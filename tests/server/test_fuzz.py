@@ -25,7 +25,7 @@ def _fail_on_777(real, scheduler, req, *args, **kwargs):
 
 def register():
     from sglang.srt.managers.scheduler import Scheduler
-    from kvguard.sglang.front import admission
+    from kvguard.sglang.http import admission
     from kvguard.sglang.scheduler import intake, queue
 
     _switch(admission, "_require_prompt", lambda *_: None)

@@ -15,7 +15,7 @@ from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.sampling.sampling_params import SamplingParams
 from traffic import make_policy, prompt, together
 
-from kvguard.sglang.scheduler.disaggregation import hooks as disaggregation
+from kvguard.sglang.features.disaggregation import hooks as disaggregation
 from kvguard.sglang.scheduler.outputs import captures, options, pooling, prefill
 from kvguard.testing import Faults, serve, tiny_model
 

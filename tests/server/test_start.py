@@ -10,7 +10,8 @@ from sglang.srt.server_args import ServerArgs
 from traffic import make_policy
 
 from kvguard import UnguardedError
-from kvguard.sglang import features, hooks, plugin, support, versions
+from kvguard.sglang import hooks, plugin, versions
+from kvguard.sglang.flags import features, support
 from kvguard.testing import StartError, serve, tiny_model
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from kvguard.pages.verdict import Verdict
-from kvguard_kernels import twins
+from kvguard_kernels import reference
 from kvguard_kernels.gate import REPORT_WORDS, gate
 from kvguard_kernels.tags import CLAIM_WORDS, POSITION_BITS
 from kvguard_kernels.untag import ANY_SERIAL, untag
@@ -38,8 +38,8 @@ class Ledger:
         self.fused = False
         """Whether an attention backend sets `flags`."""
         self._cuda = self.tags.is_cuda
-        self._gate = gate if self._cuda else twins.gate
-        self._untag = untag if self._cuda else twins.untag
+        self._gate = gate if self._cuda else reference.gate
+        self._untag = untag if self._cuda else reference.untag
         self._serials = itertools.count(1)
         self._stray = torch.zeros(1, dtype=torch.int64, device=device)
         self._stray_copy = torch.zeros(1, dtype=torch.int64, pin_memory=self._cuda)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kvguard_kernels import twins
+from kvguard_kernels import reference
 from kvguard_kernels.scrub import layout_of, scrub
 
 
@@ -32,7 +32,7 @@ class Scrubber:
     def scrub(self, pages: torch.Tensor) -> None:
         """Queue the zeroing of `pages`, which nobody may change afterwards. Never waits."""
         if not pages.is_cuda:
-            twins.scrub(self.buffers, pages, self._num_pages)
+            reference.scrub(self.buffers, pages, self._num_pages)
             return
         current = torch.cuda.current_stream(pages.device)
         stream = self._stream or current

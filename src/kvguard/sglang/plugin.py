@@ -22,10 +22,10 @@ def _register(selected: bool) -> None:
     from sglang.srt.mem_cache.registry import register_radix_cache_backend
 
     from kvguard.sglang import cpu
+    from kvguard.sglang.attention import registration
     from kvguard.sglang.names import BACKEND
-    from kvguard.sglang.scheduler import attention
 
-    attention.register()
+    registration.register()
     if cpu.is_selected():
         from kvguard.sglang.cpu import transfers
         from kvguard.sglang.hooks import attach

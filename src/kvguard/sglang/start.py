@@ -4,15 +4,16 @@ import os
 from typing import Any
 
 from kvguard.policy import Policy
-from kvguard.sglang import features, versions
-from kvguard.sglang.front.admission import HOOKS as ADMISSION_HOOKS
-from kvguard.sglang.front.hooks import HOOKS as FRONT_HOOKS
-from kvguard.sglang.front.logs import HOOKS as LOG_HOOKS
-from kvguard.sglang.front.media import HOOKS as MEDIA_HOOKS
-from kvguard.sglang.front.sessions import HOOKS as SESSION_HOOKS
-from kvguard.sglang.hicache.hooks import HOOKS as HICACHE_HOOKS
+from kvguard.sglang import versions
+from kvguard.sglang.features.disaggregation.hooks import HOOKS as DISAGGREGATION_HOOKS
+from kvguard.sglang.features.hicache.hooks import HOOKS as HICACHE_HOOKS
+from kvguard.sglang.flags import features
 from kvguard.sglang.hooks import Hook, attach, verify
-from kvguard.sglang.scheduler.disaggregation.hooks import HOOKS as DISAGGREGATION_HOOKS
+from kvguard.sglang.http.admission import HOOKS as ADMISSION_HOOKS
+from kvguard.sglang.http.hooks import HOOKS as FRONT_HOOKS
+from kvguard.sglang.http.logs import HOOKS as LOG_HOOKS
+from kvguard.sglang.http.media import HOOKS as MEDIA_HOOKS
+from kvguard.sglang.http.sessions import HOOKS as SESSION_HOOKS
 from kvguard.sglang.scheduler.fairness import HOOKS as FAIRNESS_HOOKS
 from kvguard.sglang.scheduler.grammars import HOOKS as GRAMMAR_HOOKS
 from kvguard.sglang.scheduler.hooks import HOOKS as SCHEDULER_HOOKS

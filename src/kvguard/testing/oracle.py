@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from kvguard.testing.rig import Rig
+from kvguard.testing.harness import Harness
 from kvguard_kernels.tags import PUBLIC
 
 
-class OracleRig(Rig):
+class OracleHarness(Harness):
     def forward(self, req: Any, slots: torch.Tensor) -> None:
         """Write the step's KV. Sets `req.read_wrong` and `req.read_foreign`, which stay set."""
         tokens = [*req.origin_input_ids, *req.output_ids][: req.kv.kv_committed_len]

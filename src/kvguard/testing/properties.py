@@ -16,7 +16,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from kvguard.policy import Policy
 from kvguard.testing import strategies
-from kvguard.testing.machine import require, rig_for, state_machine
+from kvguard.testing.machine import harness_for, require, state_machine
 from kvguard.testing.strategies import POOL_TOKENS, PUBLIC_PREFIX, Identity
 
 History = list[list[tuple[int, list[int]]]]
@@ -39,13 +39,13 @@ def check_no_reuse(policy: Policy, guarded: bool = True) -> None:
     @_untimed()
     @given(strategies.casts(policy), strategies.histories(), strategies.page_sizes())
     def holds(cast: list[Identity], history: History, page_size: int) -> None:
-        rig = rig_for(policy, cast, guarded, page_size=page_size)
+        harness = harness_for(policy, cast, guarded, page_size=page_size)
         sent: dict[object, list[Sequence[int]]] = {}
         for place, prompt in (request for queue in history for request in queue):
             identity = cast[place % len(cast)]
             own = sent.setdefault(identity.cache(policy) or object(), [PUBLIC_PREFIX])
             allowed = max(_common(prompt, earlier) for earlier in own)
-            hit = rig.serve(identity.namespace(policy), prompt)
+            hit = harness.serve(identity.namespace(policy), prompt)
             require(
                 hit is not None and hit <= allowed, f"{identity} hit {hit} tokens, and had sent {allowed}"
             )
@@ -58,7 +58,7 @@ def check_no_signal(policy: Policy, schedule_policy: str, guarded: bool = True) 
     """G6: an observer's hits and places in the queue do not depend on whether others send what it sends."""
 
     def observe(cast: list[Identity], history: History, page_size: int, rename: bool) -> list[Any]:
-        rig = rig_for(policy, cast, guarded, page_size=page_size, schedule_policy=schedule_policy)
+        harness = harness_for(policy, cast, guarded, page_size=page_size, schedule_policy=schedule_policy)
         seen = []
         for arrivals in history:
             queue = []
@@ -67,10 +67,10 @@ def check_no_signal(policy: Policy, schedule_policy: str, guarded: bool = True) 
                 observer = identity == cast[0] or identity.cache(policy) == (cast[0].cache(policy) or ())
                 if rename and not observer:  # one to one, and leaving public matches as they are
                     prompt = [token if token in PUBLIC_PREFIX else token + 1000 for token in prompt]
-                queue.append(rig.request(identity.namespace(policy), prompt))
+                queue.append(harness.request(identity.namespace(policy), prompt))
                 queue[-1].observed = observer
-            rig.sort(queue)
-            hits = [rig.run(req) for req in queue]
+            harness.sort(queue)
+            hits = [harness.run(req) for req in queue]
             seen.append([(at, req.rid, hits[at]) for at, req in enumerate(queue) if req.observed])
         return seen
 
@@ -97,13 +97,13 @@ def check_reservations(policy: Policy, guarded: bool = True) -> None:
         owner = Identity(name, "u", None)
         share = policy.tenant(name).share
         others = [other for other in others if policy.tenant(other.tenant).share != share]
-        rig = rig_for(policy, [owner, *others], guarded, page_size=page_size)
+        harness = harness_for(policy, [owner, *others], guarded, page_size=page_size)
         prompt = list(range(1, strategies.scaled_shares(policy, [owner])[share].reserved_tokens + 1))
-        rig.serve(owner.namespace(policy), prompt)
-        before = rig.serve(owner.namespace(policy), prompt)
+        harness.serve(owner.namespace(policy), prompt)
+        before = harness.serve(owner.namespace(policy), prompt)
         for number, (seed, length) in enumerate(flood if others else ()):
-            rig.serve(others[number % len(others)].namespace(policy), [POOL_TOKENS + seed] * length)
-        after = rig.serve(owner.namespace(policy), prompt)
+            harness.serve(others[number % len(others)].namespace(policy), [POOL_TOKENS + seed] * length)
+        after = harness.serve(owner.namespace(policy), prompt)
         require(after == before, f"{name} hit {before} tokens before the flood and {after} after it")
 
     holds()

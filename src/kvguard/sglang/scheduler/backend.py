@@ -17,19 +17,20 @@ from kvguard.cache.public import PublicPrefixes
 from kvguard.errors import PolicyError
 from kvguard.events import EventLog
 from kvguard.pages import Ledger, Scrubber
+from kvguard.pages.ranks import Ranks
 from kvguard.policy import Policy
 from kvguard.serving.quotas import Quotas
-from kvguard.sglang import features
-from kvguard.sglang.hicache.radix_cache import TieredRadixCache
+from kvguard.sglang.features.hicache.radix_cache import TieredRadixCache
+from kvguard.sglang.flags import features
 from kvguard.sglang.names import BACKEND
-from kvguard.sglang.scheduler import families, hybrid, pools, warmup
+from kvguard.sglang.scheduler import families, hybrid, pools
 from kvguard.sglang.scheduler.allocator import AllocatorGuard
 from kvguard.sglang.scheduler.incidents import Incidents
 from kvguard.sglang.scheduler.page_guard import PageGuard
-from kvguard.sglang.scheduler.radix_cache import GuardedRadixCache
-from kvguard.sglang.scheduler.ranks import Ranks
-from kvguard.sglang.scheduler.tree_core import GuardedTreeCore
 from kvguard.sglang.scheduler.turns import Turns
+from kvguard.sglang.tree import warmup
+from kvguard.sglang.tree.radix_cache import GuardedRadixCache
+from kvguard.sglang.tree.tree_core import GuardedTreeCore
 
 logger = logging.getLogger(__name__)
 

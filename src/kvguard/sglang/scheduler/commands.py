@@ -9,9 +9,9 @@ from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYP
 from kvguard.errors import PolicyError
 from kvguard.policy import CacheSettings
 from kvguard.serving.quotas import Quotas
-from kvguard.sglang.hicache.radix_cache import TieredRadixCache
+from kvguard.sglang.features.hicache.radix_cache import TieredRadixCache
 from kvguard.sglang.scheduler import pools, queue
-from kvguard.sglang.scheduler.radix_cache import GuardedRadixCache
+from kvguard.sglang.tree.radix_cache import GuardedRadixCache
 
 
 def run(scheduler: Any, command: str, **arguments: Any) -> dict[str, Any] | None:

@@ -7,7 +7,8 @@ from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator
 
 from kvguard.errors import UnguardedError
 from kvguard.policy import Policy
-from kvguard.sglang import features, versions
+from kvguard.sglang import versions
+from kvguard.sglang.flags import features
 from kvguard.sglang.scheduler import pools
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from sglang.srt.constrained.base_grammar_backend import InvalidGrammarObject
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
+from kvguard.pages.ranks import Ranks
 from kvguard.policy.reading import collector_paused
 from kvguard.serving.allowance import Allowance
 from kvguard.serving.grammars import Lanes, TriedCompiler
@@ -17,7 +18,6 @@ from kvguard.serving.sandbox import Sandbox
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.scheduler.admission import open_ticket
 from kvguard.sglang.scheduler.patterns import REQ
-from kvguard.sglang.scheduler.ranks import Ranks
 
 TOO_SLOW = "the grammar takes too long to match: simplify it"
 FAILED = "the grammar cannot go on: it allows no next token with these sampling parameters, or it failed"

@@ -11,13 +11,13 @@ import torch
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 
 from kvguard.pages import Ledger
+from kvguard.pages.ranks import Ranks
 from kvguard.sglang.scheduler import pools
-from kvguard.sglang.scheduler.ranks import Ranks
 from kvguard_kernels.tags import POSITION_BITS, decode_fault
 
 if TYPE_CHECKING:
     from kvguard.sglang.scheduler.page_guard import PageGuard
-    from kvguard.sglang.scheduler.radix_cache import GuardedRadixCache
+    from kvguard.sglang.tree.radix_cache import GuardedRadixCache
 
 
 class Healer:

@@ -9,8 +9,9 @@ from sglang.srt.runtime_context import get_parallel
 from kvguard.cache.expiry import TICK_SECONDS
 from kvguard.sglang import control
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.scheduler import commands, incidents, intake, queue, speculation, top_logprobs, warmup
+from kvguard.sglang.scheduler import commands, incidents, intake, queue, speculation, top_logprobs
 from kvguard.sglang.scheduler.admission import admit, open_ticket
+from kvguard.sglang.tree import warmup
 
 
 def _add_request_to_queue(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:

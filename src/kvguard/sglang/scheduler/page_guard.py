@@ -13,15 +13,15 @@ import torch
 
 from kvguard.errors import UnguardedError
 from kvguard.pages import Claim, Ledger, Verdict
+from kvguard.pages.ranks import Ranks
 from kvguard.sglang.scheduler.healer import Healer
 from kvguard.sglang.scheduler.hybrid.second_pool import SecondPool
 from kvguard.sglang.scheduler.incidents import Incidents
-from kvguard.sglang.scheduler.ranks import Ranks
 from kvguard.sglang.scheduler.speculation import take_reservation
 from kvguard_kernels.tags import FREE, decode_fault
 
 if TYPE_CHECKING:
-    from kvguard.sglang.scheduler.radix_cache import GuardedRadixCache
+    from kvguard.sglang.tree.radix_cache import GuardedRadixCache
 
 
 @dataclass(slots=True)

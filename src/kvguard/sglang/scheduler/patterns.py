@@ -11,12 +11,12 @@ from typing import Any
 
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
+from kvguard.pages.ranks import Ranks
 from kvguard.policy.reading import collector_paused
 from kvguard.serving.allowance import Allowance
 from kvguard.serving.patterns import Pattern, PatternError
-from kvguard.sglang.front.patterns import HOOKS as FRONT_HOOKS
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.scheduler.ranks import Ranks
+from kvguard.sglang.http.patterns import HOOKS as FRONT_HOOKS
 from kvguard.sglang.versions import IS_1_0
 
 REQ = f"sglang.srt.managers.{'req' if IS_1_0 else 'schedule_batch'}.Req"

@@ -15,7 +15,7 @@ from kvguard.sglang.scheduler.hybrid.states import GuardedStates
 from kvguard.sglang.scheduler.hybrid.windows import GuardedWindows
 
 if TYPE_CHECKING:
-    from kvguard.sglang.scheduler.radix_cache import GuardedRadixCache
+    from kvguard.sglang.tree.radix_cache import GuardedRadixCache
 
 COMPONENTS = {ComponentType.SWA: GuardedWindows, ComponentType.MAMBA: GuardedStates}
 """The tree's components where pages are checked. Scrubbing alone leaves SGLang's in place."""

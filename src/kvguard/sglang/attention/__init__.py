@@ -1,0 +1,1 @@
+"""`--attention-backend kvguard`: attention kernels that check each slot that they load."""

@@ -1,0 +1,168 @@
+"""Where kvguard attaches to a prefill and a decode scheduler.
+
+A copy gives bytes the tag of wherever they land. So a row is checked again whenever it is copied from, and a
+transfer counts only if its manifest fits what arrived.
+"""
+
+from typing import Any
+
+from sglang.srt.disaggregation import utils
+from sglang.srt.disaggregation.base.conn import KVPoll
+from sglang.srt.runtime_context import get_context, get_disagg
+
+from kvguard.sglang import versions
+from kvguard.sglang.features.disaggregation import manifest
+from kvguard.sglang.features.disaggregation.role import Role
+from kvguard.sglang.hooks import Hook
+from kvguard.sglang.scheduler import incidents
+
+_FIRST_TOKEN_FIELDS = (
+    *("output_token_logprobs_val", "output_token_logprobs_idx"),
+    *("output_top_logprobs_val", "output_top_logprobs_idx"),
+    *("output_token_sampling_mask_len", "output_token_sampling_mask_idx", "output_token_sampling_logprobs"),
+)
+
+
+def _init_disaggregation(original: Hook, scheduler: Any) -> None:
+    original(scheduler)
+    if scheduler.disaggregation_mode.value != "null":
+        scheduler.tree_cache.role = Role(scheduler)
+
+
+def _add(original: Hook, queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+    if not req.retracted_stain:
+        queue.scheduler.tree_cache.role.screen(req)
+    original(queue, req, *args, **kwargs)
+    if req.disagg_kv_sender is not None:
+        req.disagg_kv_sender.kvguard = req.kvguard
+
+
+def _send(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+    cache, last = scheduler.tree_cache, versions.is_last_send(req, *args, **kwargs)
+    if cache.role.row_is_sound(req):
+        if last and cache.pages is not None:
+            manifest.write(scheduler, req, req.metadata_buffer_index)
+        original(scheduler, req, *args, **kwargs)
+    elif last:  # any other is ended with its next result
+        req.disagg_kv_sender.abort()
+
+
+def _set_buf(original: Hook, buffers: Any, req: Any, *args: Any) -> None:
+    """A row is written as far as a request asks, and read as far as its twin on the decode side does."""
+    for name in _FIRST_TOKEN_FIELDS:
+        if (buffer := getattr(buffers, name)) is not None:
+            buffer[req.metadata_buffer_index] = 0
+    original(buffers, req, *args)
+
+
+def _abort_sender(original: Hook, sender: Any) -> None:
+    """Tell the decode server why. It would wait for minutes, and the client gets its answer."""
+    manager, room, reason = sender.kv_mgr, sender.bootstrap_room, _reason_of(sender)
+    if manager.request_status.get(room) not in (KVPoll.Success, KVPoll.Failed):
+        message = reason.message if reason else "The prefill server ended the request."
+        manager.conclude_failure(bootstrap_room=room, failure_reason=message)
+    original(sender)
+
+
+def _apply_prefill_status(original: Hook, manager: Any, *, bootstrap_room: int, **kwargs: Any) -> None:
+    """Keep the first reason for a failure. Those that follow it are its echoes."""
+    if manager.request_status.get(bootstrap_room) != KVPoll.Failed:
+        original(manager, bootstrap_room=bootstrap_room, **kwargs)
+
+
+def _pre_alloc(original: Hook, queue: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
+    """The gate points a bad slot at page 0 before the row is published, so its verdict can wait."""
+    slots = original(queue, req, *args, **kwargs)
+    queue.tree_cache.role.gate(req, slots)
+    return slots
+
+
+def _send_kv_metadata(original: Hook, queue: Any, *args: Any, **kwargs: Any) -> None:
+    if (scrubber := queue.tree_cache.allocator.scrubber) is not None:
+        scrubber.wait()
+    original(queue, *args, **kwargs)
+
+
+def _commit_transfer(original: Hook, queue: Any, decode_req: Any) -> None:
+    cache, req = queue.tree_cache, decode_req.req
+    if cache.pages is not None and cache.role.row_is_sound(req) and not utils._is_fake_transfer(req):
+        found = manifest.check(queue.scheduler, req, decode_req.metadata_buffer_index)
+        if kind := manifest.FAULTS[cache.role.ranks.highest([found])[0]]:
+            cache.pages.fail_holder(req, kind)
+    if req.kvguard.incident is None:
+        original(queue, decode_req)
+        return
+    # Nothing of the transfer is taken, not even its token. The caller reports and releases the request.
+    reason = incidents.finish_reason(req.kvguard.incident)
+    utils.prepare_abort(req, reason.message, reason.status_code)
+    decode_req.kv_receiver.clear()
+    decode_req.kv_receiver = None
+
+
+def _defer_release(original: Hook, queue: Any, decode_req: Any) -> None:
+    queue.tree_cache.role.holds.add(decode_req)
+    original(queue, decode_req)
+
+
+def _do_release(original: Hook, queue: Any, decode_req: Any, *args: Any) -> None:
+    queue.tree_cache.role.holds.remove(decode_req.req.bootstrap_room)
+    original(queue, decode_req, *args)
+
+
+def _is_abort_release_safe(original: Hook, manager: Any, room: int, *args: Any) -> bool:
+    return bool(original(manager, room, *args) or manager.kvguard_holds.sender_is_gone(room))
+
+
+def _resolve_retraction_backup(original: Hook, **kwargs: Any) -> Any:
+    """SGLang's choice would be a host pool, whose slots have no tags."""
+    if get_disagg().disaggregation_decode_retraction_backup is None:
+        get_context().override("kvguard", disaggregation_decode_retraction_backup="cpu_tensor")
+    return original(**kwargs)
+
+
+def _backup_kv_cache(original: Hook, req: Any, cache: Any, *args: Any, **kwargs: Any) -> Any:
+    """The verdict is settled when the row is released, which comes next."""
+    cache.role.gate(req)
+    return original(req, cache, *args, **kwargs)
+
+
+def _reason_of(req_or_sender: Any) -> Any:
+    """SGLang's queues for transfers drop the reason for an abort, or put their own in its place."""
+    admission = getattr(req_or_sender, "kvguard", None)
+    if admission is None:
+        return None
+    return incidents.finish_reason(admission.incident) if admission.incident else admission.abort_reason
+
+
+def _prepare_abort(original: Hook, req: Any, *args: Any, **kwargs: Any) -> None:
+    original(req, *args, **kwargs)
+    req.finished_reason = _reason_of(req) or req.finished_reason
+
+
+def _send_abort_output(original: Hook, scheduler: Any, abort_req: Any, req: Any) -> None:
+    if reason := _reason_of(req):
+        abort_req.finished_reason = reason.to_json()
+    original(scheduler, abort_req, req)
+
+
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+_PD = "sglang.srt.disaggregation"
+HOOKS: dict[str, Hook] = {
+    f"{_SCHEDULER}.init_disaggregation": _init_disaggregation,
+    f"{_SCHEDULER}.{versions.SEND_KV}": _send,
+    f"{_SCHEDULER}.send_abort_output": _send_abort_output,
+    f"{_PD}.prefill.PrefillBootstrapQueue.add": _add,
+    f"{_PD}.decode.DecodePreallocQueue.add": _add,
+    f"{_PD}.decode.DecodePreallocQueue._pre_alloc": _pre_alloc,
+    f"{_PD}.decode.DecodePreallocQueue._send_kv_metadata": _send_kv_metadata,
+    f"{_PD}.decode.DecodeTransferQueue._commit_transfer_to_req": _commit_transfer,
+    f"{_PD}.decode.DecodeTransferQueue._defer_release": _defer_release,
+    f"{_PD}.decode.DecodeTransferQueue._do_release": _do_release,
+    f"{_PD}.common.conn.CommonKVSender.abort": _abort_sender,
+    f"{_PD}.common.conn.CommonKVManager.is_abort_release_safe": _is_abort_release_safe,
+    f"{_PD}.common.conn.CommonKVManager.apply_prefill_status": _apply_prefill_status,
+    f"{_PD}.utils.MetadataBuffers.set_buf": _set_buf,
+    f"{_PD}.utils.prepare_abort": _prepare_abort,
+    "sglang.srt.mem_cache.common.backup_kv_cache": _backup_kv_cache,
+    "sglang.srt.mem_cache.kv_cache_builder.resolve_decode_retraction_backup": _resolve_retraction_backup,
+}

@@ -1,0 +1,1 @@
+"""Which of SGLang's server arguments kvguard accepts."""

@@ -1,0 +1,171 @@
+"""The operator's routes: status, metrics and purge. The door has checked the key."""
+
+import asyncio
+import contextlib
+import json
+from importlib.metadata import version
+from typing import Any
+
+from sglang.version import __version__ as sglang_version
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvguard.errors import IdentityError
+from kvguard.policy import Tenant
+from kvguard.policy.values import compose
+from kvguard.sglang import control
+from kvguard.sglang.http.metrics import Readings, render
+from kvguard.sglang.http.refusals import Refusal
+from kvguard.sglang.http.reloading import Reloader
+from kvguard.sglang.http.reply import respond
+from kvguard.sglang.http.routes import Route
+from kvguard.sglang.http.state import Front
+from kvguard.sglang.http.usage import UNLISTED
+
+FORMAT = 1
+STATUS_SECONDS = 3.0
+PURGE_SECONDS = 120.0
+MAX_IDLE_TENANTS = 1000
+"""With more tenants than this, the status lists only those that have sent a request."""
+
+_METHODS = {"/metrics": "GET", "/kvguard/status": "GET", "/kvguard/purge": "POST"}
+_JSON = [(b"content-type", b"application/json")]
+_PROMETHEUS = [(b"content-type", b"text/plain; version=0.0.4; charset=utf-8")]
+_USAGE = ("requests", "running", "prompt_tokens", "cached_tokens")
+
+
+class Admin:
+    def __init__(self, inner: ASGIApp, front: Front, reloader: Reloader) -> None:
+        self._inner, self._front, self._reloader = inner, front, reloader
+        self._asking: asyncio.Task[list[dict[str, Any]]] | None = None
+        self._replicas: list[dict[str, Any]] = []
+
+    async def serve(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if route.path not in _METHODS:
+                await self._inner(scope, receive, send)
+            elif scope["method"] != _METHODS[route.path]:
+                raise Refusal("bad_request", f"this route takes {_METHODS[route.path]}", 405)
+            elif route.path == "/metrics":
+                stock = await self._stock_metrics(scope, receive)
+                await respond(send, 200, _PROMETHEUS, stock + render(await self._read()))
+            elif route.path == "/kvguard/status":
+                await respond(send, 200, _JSON, json.dumps(_status(await self._read())).encode())
+            else:
+                receipt = await self._purge(await Request(scope, receive).body())
+                await respond(send, 200, _JSON, json.dumps(receipt).encode())
+        except Refusal as refusal:
+            await respond(send, refusal.status_code, refusal.headers(), refusal.body("native"))
+
+    async def _read(self) -> Readings:
+        """Scrapes share one question, so they do not pile up behind a stuck scheduler."""
+        if self._asking is None or self._asking.done():
+            self._asking = self._reloader.spawn(control.status(self._front.manager))
+        asking = self._asking
+        await asyncio.wait([asking], timeout=STATUS_SECONDS)
+        if active := asking.done() and asking.exception() is None and bool(asking.result()):
+            self._replicas = asking.result()
+        front, reloader = self._front, self._reloader
+        counts, tightened = front.usage.total(), reloader.watcher.tightened
+        return Readings(front.policy, counts, self._replicas, active, reloader.error, tightened)
+
+    async def _stock_metrics(self, scope: Scope, receive: Receive) -> bytes:
+        """Empty without --enable-metrics. With no headers it comes as plain text, which ours can follow."""
+        messages: list[Message] = []
+
+        async def keep(message: Message) -> None:
+            messages.append(message)
+
+        await self._inner({**scope, "headers": []}, receive, keep)
+        return (
+            b"".join(part.get("body", b"") for part in messages[1:]) if messages[0]["status"] == 200 else b""
+        )
+
+    async def _purge(self, body: bytes) -> dict[str, Any]:
+        front = self._front
+        kind, name = _read_purge(body)
+        shares, tenants = self._find(kind, name)
+        share = shares[0]
+        front.erase([tenant.identity for tenant in tenants])
+        purging = self._reloader.spawn(control.purge(front.manager, shares))
+        await asyncio.wait([purging], timeout=PURGE_SECONDS)
+        front.usage.events.write("purge", **{kind: name}, share=share, confirmed=purging.done())
+        if not purging.done():
+            raise Refusal("aborted", "the schedulers have not confirmed the purge; repeat it", 504)
+        return {
+            "version": FORMAT,
+            kind: name,
+            "share": share,
+            "cache_shared_by": front.policy.members(share),
+            "front": {
+                "tenants": list(dict.fromkeys(tenant.name for tenant in tenants)),
+                "ended": ["running requests"],
+                "deleted": ["sessions", "stored responses", "compiled grammars"],
+                "not_covered": [
+                    "freed process memory, which is not zeroed",
+                    "SGLang's request logs and dumps",
+                ],
+                "survives_restart": True,
+            },
+            "replicas": purging.result(),
+        }
+
+    def _find(self, kind: str, name: str) -> tuple[list[str], list[Tenant]]:
+        """What goes by this name in the policy, and then what is still kept of any that has left it."""
+        policy, name = self._front.policy, compose(name)
+        shares, tenants = self._reloader.watcher.departures.kept_for(kind, name)
+        if kind == "group" and name in policy.groups:
+            shares.insert(0, policy.groups[name])
+            tenants += [policy.tenant(member) for member in policy.members(shares[0])]
+        elif kind == "tenant":
+            with contextlib.suppress(IdentityError):
+                tenants.append(policy.tenant(name))
+                shares.insert(0, tenants[-1].share)
+        if not shares:
+            raise Refusal("bad_request", f"the policy in force has no such {kind}", 404)
+        return list(dict.fromkeys(shares)), tenants
+
+
+def _read_purge(body: bytes) -> tuple[str, str]:
+    try:
+        [(kind, name)] = json.loads(body).items()
+    except (AttributeError, RecursionError, ValueError):
+        kind = name = None
+    if kind not in ("tenant", "group") or not isinstance(name, str):
+        raise Refusal("bad_request", 'the body must be {"tenant": name} or {"group": name}')
+    return kind, name
+
+
+def _status(readings: Readings) -> dict[str, Any]:
+    policy, counts, cached = readings.policy, readings.counts, readings.merged("cached_tokens")
+    few = len(policy.tenants) <= MAX_IDLE_TENANTS
+    tenants: dict[str, dict[str, Any]] = {
+        name: {
+            "suspended": tenant.suspended,
+            "group": tenant.group,
+            "scope": tenant.settings.scope,
+            "cache_tokens": cached[tenant.share],
+            **{what: counts[what, name] for what in _USAGE},
+        }
+        for name, tenant in policy.tenants.items()
+        if few or counts["requests", name]
+    }
+    if counts["requests", UNLISTED]:
+        tenants[UNLISTED] = {what: counts[what, UNLISTED] for what in _USAGE}
+    return {
+        "version": FORMAT,
+        "kvguard": version("kvguard"),
+        "sglang": sglang_version,
+        "active": readings.active,
+        "policy": {
+            "fingerprint": policy.fingerprint,
+            "tenants": len(policy.tenants),
+            "error": readings.reload_error,
+        },
+        "policy_tightened": readings.tightened,
+        "guarded": sorted({name for replica in readings.replicas for name in replica["features"]}),
+        "given_up": sorted({line for replica in readings.replicas for line in replica["given_up"]}),
+        "tenants": tenants,
+        "refusals": readings.counted("refusals"),
+        "replicas": readings.replicas,
+    }

@@ -1,0 +1,212 @@
+"""A request's media: screened as it is admitted, read before SGLang's processor, and identified after it."""
+
+import dataclasses
+import io
+import pkgutil
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import requests
+import torch
+from PIL import Image
+
+from kvguard.serving import media
+from kvguard.serving.media import Allowed, Intake, MediaError
+from kvguard.serving.media_options import screen_options
+from kvguard.serving.threads import TenantThreads
+from kvguard.sglang import placeholders
+from kvguard.sglang.hooks import Hook
+from kvguard.sglang.http import media_identity
+from kvguard.sglang.http.admission import Admission, _admission
+from kvguard.sglang.http.ranges import check_token_ids
+from kvguard.sglang.http.refusals import Refusal
+from kvguard.sglang.scheduler.admission import open_ticket
+from kvguard.sglang.versions import IS_1_0
+
+_FIELDS = {"image_data": "image", "video_data": "video", "audio_data": "audio"}
+_CONFIGS = ("mm_processor_kwargs", "images_config", "video_config")
+_TILES = ("min_dynamic_patch", "max_dynamic_patch", "image_max_dynamic_patch", "video_max_dynamic_patch")
+_MEDIA_IO = "sglang.srt.multimodal.media_io" if IS_1_0 else "sglang.srt.utils.common"
+
+_THREADS = TenantThreads("kvguard-media", total=128, each=16)
+_INTAKES: weakref.WeakKeyDictionary[Admission, Intake] = weakref.WeakKeyDictionary()
+_ALLOWED: ContextVar[Allowed] = ContextVar("kvguard_media_allowed", default="inline")
+"""A download that did not start here may fetch nothing."""
+
+
+def _init_req_state(original: Callable[..., Any], manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    admission = _admission()
+    if obj is admission.obj and admission.visit.tenant is not None:
+        allowed = admission.front.policy.limits.media
+        try:
+            screen(obj, allowed, in_process=admission.visit.route is None)
+        except MediaError as error:
+            raise Refusal("field_refused", str(error)) from None
+        if manager.mm_processor is not None:
+            _INTAKES[admission] = _intake(allowed)
+    return original(manager, obj, *args, **kwargs)
+
+
+def screen(obj: Any, allowed: Allowed, *, in_process: bool) -> None:
+    """Check what can be checked without reading any media, before any prompt of a batch is sent."""
+    for name in _CONFIGS:
+        if (given := getattr(obj, name, None)) is not None:
+            each = [screen_options(name, one) for one in (given if isinstance(given, list) else [given])]
+            setattr(obj, name, each if isinstance(given, list) else each[0])
+    for name in _TILES:
+        if (given := getattr(obj, name, None)) is not None:
+            screen_options("the request", {name: given})
+    count = 0
+
+    def check(kind: str, source: object) -> object:
+        nonlocal count
+        if (count := count + 1) > media.MAX_ITEMS:
+            raise MediaError(f"a request may hold at most {media.MAX_ITEMS} media items")
+        if isinstance(source, str):
+            media.check_source(source, allowed)
+        elif not isinstance(source, bytes | Image.Image) and not (
+            in_process and kind == "video" and isinstance(source, np.ndarray | torch.Tensor)
+        ):
+            raise MediaError("an item must be a URL or base64")
+        return source
+
+    for name in _FIELDS:
+        if (given := getattr(obj, name)) is not None:
+            # SGLang has repeated a batch once for each sample.
+            _map_field(name, given if obj.is_single else given[: obj.batch_size], check)
+
+
+async def _tokenize_one_request(original: Callable[..., Any], manager: Any, obj: Any) -> Any:
+    admission = _admission()
+    intake, tenant = _INTAKES.get(admission), admission.visit.tenant
+    if intake is None or tenant is None or not obj.contains_mm_input():
+        return await original(manager, obj)
+    given = {name: getattr(obj, name) for name in _FIELDS}
+    try:
+        taken = await _THREADS.run(
+            tenant.name, lambda: {name: _take(name, items, intake) for name, items in given.items()}
+        )
+        vars(obj).update(taken)
+        tokenized = await original(manager, obj)
+        if not tokenized.mm_inputs or not tokenized.mm_inputs.mm_items:
+            check_token_ids(tokenized.input_ids, manager.model_config.vocab_size)
+            return tokenized
+        placeholders.check_grids(tokenized.mm_inputs, manager.model_config.hf_config)
+        salt = open_ticket(admission.front.policy.keyring, tokenized).salt
+        options = [getattr(obj, name, None) for name in (*_CONFIGS, *_TILES)]
+        await _THREADS.run(tenant.name, lambda: media_identity.identify(tokenized.mm_inputs, salt, options))
+        admission.proceed()
+        return tokenized
+    except MediaError as error:
+        raise Refusal("field_refused", str(error)) from None
+    except ValueError:
+        raise
+    except Exception as error:
+        # Processors meet a damaged file or a stray placeholder with whatever error comes first.
+        cause = f"this model cannot process these media with this prompt ({type(error).__name__})"
+        raise Refusal("field_refused", cause) from error
+    finally:
+        vars(obj).update(given)
+
+
+def _take(name: str, items: Any, intake: Intake) -> Any:
+    if name == "video_data" and isinstance(items, list):
+        # Within one prompt's videos, a list is a video given as its frames.
+        return [_map_field(name, item, intake.take, "image" * isinstance(item, list)) for item in items]
+    return _map_field(name, items, intake.take)
+
+
+def _map_field(name: str, items: Any, change: Callable[[str, Any], object], kind: str = "") -> Any:
+    try:
+        return _map(kind or _FIELDS[name], items, change)
+    except MediaError as error:
+        raise MediaError(f"{name}: {error}") from None
+
+
+def _map(kind: str, item: Any, change: Callable[[str, Any], object]) -> Any:
+    """Return a copy with each source changed. Nothing but a source and known options gets through."""
+    if item is None:
+        return None
+    if isinstance(item, list | tuple):
+        return [_map(kind, part, change) for part in item]
+    if isinstance(item, dict):
+        if "url" not in item or "format" in item:
+            raise MediaError(
+                "an item must be a URL or base64: the server computes features and hashes itself"
+            )
+        options = {name: value for name, value in item.items() if name not in ("url", "content_hash")}
+        return screen_options("an item", options, closed=True) | {"url": change(kind, item["url"])}
+    if dataclasses.is_dataclass(item):
+        rebuild: Any = type(item)
+        return rebuild(**_map(kind, vars(item), change))
+    return change(kind, item)
+
+
+def _intake(allowed: Allowed) -> Intake:
+    def download(kind: str, url: str) -> bytes:
+        """Through SGLang, so that its own limits on hosts, size and time hold too."""
+        media_io = pkgutil.resolve_name(_MEDIA_IO)
+        # The thread's session would send one tenant's cookies with the next one's request.
+        media_io.get_mm_http_session().cookies.clear()
+        token = _ALLOWED.set(allowed)
+        try:
+            return bytes((media_io.get_image_bytes if kind == "image" else media_io.get_video_bytes)(url))
+        except MediaError:
+            raise
+        except (ValueError, requests.RequestException) as error:
+            raise MediaError(f"a URL could not be fetched: {error}"[:300]) from None
+        finally:
+            _ALLOWED.reset(token)
+
+    return Intake(allowed, download)
+
+
+def _check_url(original: Callable[..., Any], url: str) -> Any:
+    """SGLang calls this before each request of a download, so also for each redirect."""
+    if (allowed := _ALLOWED.get()) != "any" and "://" not in url:
+        raise MediaError("a URL redirects to something that is no URL")
+    media.check_source(url, allowed)
+    return original(url)
+
+
+def _decode_frames(original: Callable[..., Any], video: Any, indices: Any, *args: Any, **kwargs: Any) -> Any:
+    media.check_frames(len(indices), *video.frame_shape)
+    return original(video, indices, *args, **kwargs)
+
+
+async def _create_transcription(
+    original: Callable[..., Any], serving: Any, audio_data: bytes, *args: Any, **kwargs: Any
+) -> Any:
+    """This route decodes its upload before it makes a request of it."""
+    try:
+        media.check_recording(io.BytesIO(audio_data))
+    except MediaError as error:
+        return serving.create_error_response(f"file: {error}")
+    return await original(serving, audio_data, *args, **kwargs)
+
+
+def _read_image(original: Callable[..., Any], index: int, image: Any) -> Any:
+    """`/v1/systemone` reads its images before it makes a request of them."""
+    state = pkgutil.resolve_name("sglang.srt.entrypoints.http_server:get_global_state")()
+    intake = _intake(state.tokenizer_manager.kvguard_front.policy.limits.media)
+    return original(index, _map("image", image, intake.take))
+
+
+_MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+_PROCESSOR = "sglang.srt.multimodal.processors.base_processor.BaseMultimodalProcessor"
+_VIDEO = "sglang.srt.utils.video_decoder.VideoDecoderWrapper"
+_TRANSCRIPTION = "sglang.srt.entrypoints.openai.serving_transcription.OpenAIServingTranscription"
+
+HOOKS: dict[str, Hook] = placeholders.HOOKS | {
+    f"{_MANAGER}._init_req_state": _init_req_state,
+    f"{_MANAGER}._tokenize_one_request": _tokenize_one_request,
+    f"{_MEDIA_IO}.{'validate_remote_media_url' if IS_1_0 else '_assert_media_url_allowed'}": _check_url,
+    f"{_PROCESSOR}._prepare_mm_items_for_transport": media_identity.prepare_for_transport,
+    f"{_VIDEO}.get_frames_at": _decode_frames,
+    f"{_VIDEO}.get_frames_as_tensor": _decode_frames,
+    f"{_TRANSCRIPTION}.create_transcription": _create_transcription,
+    "sglang.srt.entrypoints.systemone.serving._read_image": _read_image,
+}

@@ -1,0 +1,56 @@
+"""A request's patterns, grammars and tool schemas, checked before SGLang parses them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jsonschema import SchemaError
+
+from kvguard.serving.patterns import PatternError, check_patterns
+from kvguard.serving.schemas import MAX_GRAMMAR_CHARACTERS, schema_fault
+from kvguard.sglang.hooks import Hook
+from kvguard.sglang.http.admission import _admission
+from kvguard.sglang.http.refusals import Refusal
+
+_GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
+_UNBOUNDED = 2**30
+"""SGLang's value for the length of a match that has no bound."""
+
+
+def _init_req_state(original: Hook, manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    if obj is _admission().obj:
+        given = obj.sampling_params
+        each = given[: obj.batch_size] if isinstance(given, list) else [given or {}]
+        for params in each:
+            for name in _GRAMMARS:
+                if isinstance(text := params.get(name), str) and len(text) > MAX_GRAMMAR_CHARACTERS:
+                    raise Refusal("field_refused", f"{name} is over {MAX_GRAMMAR_CHARACTERS} characters")
+        try:
+            check_patterns(_stop_patterns(each))
+        except PatternError as error:
+            raise Refusal("field_refused", f"stop_regex {error}") from None
+    return original(manager, obj, *args, **kwargs)
+
+
+def _stop_patterns(each: list[dict[str, Any]]) -> Iterator[object]:
+    for params in each:
+        if (given := params.get("stop_regex")) is not None:
+            yield from given if isinstance(given, list) else [given]
+
+
+def _normalize(original: Hook, params: Any, *args: Any, **kwargs: Any) -> None:
+    """Nested repeats give a length that no message to the scheduler can hold."""
+    original(params, *args, **kwargs)
+    params.stop_regex_max_len = min(params.stop_regex_max_len, _UNBOUNDED)
+
+
+def _check_schema(original: Hook, validator: Any, schema: Any, *args: Any, **kwargs: Any) -> None:
+    """SGLang checks each tool on the event loop, where the Python validator takes seconds for a large one."""
+    if fault := schema_fault(schema):
+        raise SchemaError(fault)
+
+
+HOOKS: dict[str, Hook] = {
+    "sglang.srt.managers.tokenizer_manager.TokenizerManager._init_req_state": _init_req_state,
+    "sglang.srt.sampling.sampling_params.SamplingParams.normalize": _normalize,
+    "jsonschema.validators.Draft202012Validator.check_schema": _check_schema,
+}

@@ -1,0 +1,178 @@
+"""Puts a changed policy file in force, in the front and in the schedulers."""
+
+import asyncio
+import contextvars
+import logging
+import time
+from collections.abc import Coroutine
+from typing import Any, NamedTuple, TypeVar
+
+from kvguard.errors import PolicyError
+from kvguard.events import EventLog
+from kvguard.policy import Policy, PolicyWatcher
+from kvguard.sglang import control
+from kvguard.sglang.http.callers import load_identity_hook
+from kvguard.sglang.http.state import Front
+
+POLL_SECONDS = 0.5
+SCHEDULER_SECONDS = 1.5
+"""How long a reload waits for the schedulers' consent. A revocation cannot wait for a stuck one."""
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class _Offer(NamedTuple):
+    policy: Policy
+    consent: "asyncio.Task[None]"
+
+
+class Reloader:
+    def __init__(self, front: Front, settle: float = 1.0) -> None:
+        self.error: str | None = None
+        """Why the file on disk is not in force."""
+        self._front = front
+        self.watcher = PolicyWatcher(front.policy, settle, self._vet)
+        self._offer: _Offer | None = None
+        self._hook = front.identity_hook
+        self._vetted = front.policy, front.identity_hook, front.usage.events
+        self._telling = asyncio.Lock()
+        self._polled_at = time.monotonic()
+        self._polling = asyncio.Lock()
+        self._started = False
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            self.spawn(self._run())
+
+    async def catch_up(self) -> None:
+        """An Engine's loop stands still between calls, so there each call may have to look first."""
+        self.start()
+        if time.monotonic() - self._polled_at > 2 * POLL_SECONDS:
+            await self.poll()
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Never cancel a command to the schedulers: its late reply would be taken for the next one's."""
+        task = asyncio.create_task(work, context=contextvars.Context())
+        tasks = self._front.manager.asyncio_tasks
+        tasks.add(task)
+        task.add_done_callback(tasks.discard)
+        return task
+
+    async def _run(self) -> None:
+        # The schedulers read the file at their own start, and it may have changed since.
+        self.spawn(self._tell_schedulers())
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                self._front.follow_purges()
+                self._front.usage.publish()
+                await self.poll()
+            except Exception as error:
+                # If this loop died, no later revocation would take effect.
+                logger.exception("kvguard: watching the policy failed")
+                self.error = f"watching the policy failed: {type(error).__name__}"
+
+    async def poll(self) -> None:
+        async with self._polling:
+            try:
+                if (policy := await asyncio.to_thread(self.watcher.offer)) is not None:
+                    await self._consider(policy)
+            except PolicyError as error:
+                self._offer = None
+                await self._enforce(error)
+            if self._offer is not None and self._offer.consent.done():
+                offer, self._offer = self._offer, None
+                await self._decide(offer)
+            self._erase_departed()
+            self._polled_at = time.monotonic()
+
+    def _vet(self, policy: Policy) -> None:
+        self._vetted = policy, load_identity_hook(policy), EventLog(policy.event_log)
+
+    async def _consider(self, policy: Policy) -> None:
+        """Until the schedulers have answered, an offer only tightens. So no refusal has anything to undo."""
+        self._offer, present = None, self.watcher.policy.shares
+        reserves_more = any(
+            settings.reserved_tokens > (present[share].reserved_tokens if share in present else 0)
+            for share, settings in policy.shares.items()
+        )
+        _, reused = self.watcher.departures.reused_by(policy)
+        if not reserves_more and not reused:
+            await self._accept(policy)
+            return
+        self._offer = _Offer(policy, self.spawn(self._prepare(policy, reused)))
+        await asyncio.wait([self._offer.consent], timeout=SCHEDULER_SECONDS)
+        if not self._offer.consent.done():
+            await asyncio.to_thread(self.watcher.take_tightenings, policy.content)
+            await self._enforce()
+
+    async def _prepare(self, policy: Policy, reused: set[str]) -> None:
+        """Raises PolicyError if a replica has no room. One that has room erases nothing on that account."""
+        manager, watcher = self._front.manager, self.watcher
+        async with self._telling:
+            await control.reload(manager, watcher.departures.for_schedulers(watcher.policy, policy))
+            if reused and self._offer is not None and self._offer.policy is policy:
+                await control.reload(
+                    manager, watcher.departures.for_schedulers(watcher.policy, policy, reused)
+                )
+
+    async def _decide(self, offer: _Offer) -> None:
+        if (error := offer.consent.exception()) is None:
+            await self._accept(offer.policy)
+            return
+        await asyncio.to_thread(self.watcher.refuse, offer.policy)
+        if not isinstance(error, PolicyError):
+            error = PolicyError(f"asking the schedulers failed: {type(error).__name__}")
+        await self._enforce(error)
+
+    async def _accept(self, policy: Policy) -> None:
+        front = self._front
+        newcomers, _ = self.watcher.departures.reused_by(policy)
+        front.erase(newcomers)
+        await asyncio.to_thread(self.watcher.accept, policy)
+        if self._vetted[0] is policy:
+            _, self._hook, front.usage.events = self._vetted
+        self.error = None
+        front.usage.counts["reloads", ""] += 1
+        front.usage.events.write("reload", fingerprint=policy.fingerprint, tenants=len(policy.tenants))
+        await self._enforce()
+
+    async def _enforce(self, error: PolicyError | None = None) -> None:
+        """The schedulers are told after a refusal too, since some replicas may have consented."""
+        front, policy = self._front, self.watcher.policy
+        if policy is not front.policy:
+            front.adopt(policy, self._hook if policy.identity_hook else None, front.usage.events)
+        if error is not None:
+            self._fail(error)
+        waiting = self._telling.locked()
+        told = self.spawn(self._tell_schedulers())
+        if not waiting:
+            await asyncio.wait([told], timeout=POLL_SECONDS)
+
+    async def _tell_schedulers(self) -> None:
+        async with self._telling:
+            try:
+                policy = self.watcher.departures.for_schedulers(self.watcher.policy)
+                await control.reload(self._front.manager, policy)
+            except PolicyError as error:
+                self._fail(error)
+
+    def _erase_departed(self) -> None:
+        departures = self.watcher.departures
+        if self.watcher.failing or self._offer is not None:
+            departures.postpone()
+            return
+        identities, caches = departures.expire()
+        self._front.erase(identities)
+        if caches:
+            self.spawn(self._tell_schedulers())
+
+    def _fail(self, error: PolicyError) -> None:
+        self.error = str(error)
+        self._front.usage.counts["reload_failures", ""] += 1
+        self._front.usage.events.write("reload_failed", error=self.error, tightened=self.watcher.tightened)
+        logger.error(
+            "kvguard: the changed policy is not in force, apart from what it tightens: %s", self.error
+        )

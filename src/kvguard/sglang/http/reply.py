@@ -1,0 +1,77 @@
+"""The way out of an HTTP request. Once a visit is refused, the client gets the refusal and nothing else."""
+
+import asyncio
+import json
+from collections.abc import Callable
+
+from starlette.types import Message, Send
+
+from kvguard.serving.text import shorten
+from kvguard.sglang.http.identity import Visit
+from kvguard.sglang.http.refusals import Dialect, Refusal
+
+
+async def respond(send: Send, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> None:
+    length = (b"content-length", b"%d" % len(body))
+    await send({"type": "http.response.start", "status": status, "headers": [*headers, length]})
+    await send({"type": "http.response.body", "body": body})
+
+
+class Reply:
+    __slots__ = ("_begun", "_dialect", "_head", "_over", "_record", "_send", "_visit", "ending", "failure")
+
+    def __init__(self, send: Send, visit: Visit, dialect: Dialect, record: Callable[[Refusal], None]) -> None:
+        self._send, self._visit, self._dialect, self._record = send, visit, dialect, record
+        self._head: Message | None = None
+        self._begun = self._over = False
+        self.ending: asyncio.Future[None] | None = None
+        self.failure: bytes | None = None
+        """The body of a 500 that was held back, because the request itself must have caused it."""
+
+    async def send(self, message: Message) -> None:
+        if self._visit.refusal is not None:
+            self.hang_up()
+        elif message["type"] == "http.response.start":
+            # Held until there is a body: some routes send 200 before they have looked at the request.
+            self._head = message
+        elif self._head is not None and self._head["status"] == 500 and self._is_own_fault():
+            self.failure = (self.failure or b"") + message.get("body", b"")
+        else:
+            head, self._head = self._head, None
+            self._begun, self._over = True, not message.get("more_body", False)
+            if head is not None:
+                await self._send(head)
+            if self.ending is None:
+                await self._send(message)
+
+    def hang_up(self) -> None:
+        if not self._over and (refusal := self._visit.refusal) is not None:
+            self._over = True
+            self._record(refusal)
+            self.ending = asyncio.ensure_future(self._refuse(refusal))
+
+    def _is_own_fault(self) -> bool:
+        return self._visit.tenant is not None and not self._visit.dispatched
+
+    async def _refuse(self, refusal: Refusal) -> None:
+        if self._begun:
+            await self._send({"type": "http.response.body", "body": refusal.event(self._dialect)})
+        else:
+            await respond(self._send, refusal.status_code, refusal.headers(), refusal.body(self._dialect))
+
+
+def malformed(cause: Exception | bytes) -> Refusal:
+    """From what a route raised, or from the body of its 500, before anything reached the scheduler."""
+    if isinstance(cause, Refusal):
+        return Refusal(cause.reason, str(cause), cause.status_code)
+    if isinstance(cause, Exception):
+        # An OSError's message names the server's files.
+        reason = type(cause).__name__ + ("" if isinstance(cause, OSError) else f": {cause}")
+    else:
+        try:
+            body = json.loads(cause)
+            reason = body.get("message") or body["error"]["message"]
+        except (AttributeError, LookupError, TypeError, ValueError):
+            reason = ""
+        reason = reason.partition(": ")[2] if reason.startswith("Internal server error") else reason
+    return Refusal("bad_request", f"SGLang cannot read this request: {shorten(reason, 500) or 'see its log'}")
