@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sglang.srt.entrypoints.openai.responses_adapters import encode_reasoning_state
 
-from kvguard.serving import json_shape
-from kvguard.serving.json_shape import JsonShape, ShapeError
-from kvguard.serving.prompts import PromptError, PromptLimit
+from kvguard.serving.bounds import json_shape
+from kvguard.serving.bounds.json_shape import JsonShape, ShapeError
+from kvguard.serving.bounds.prompts import PromptError, PromptLimit
 from kvguard.sglang.http import threads
 from kvguard.sglang.http.bodies import Body
 from kvguard.sglang.http.refusals import Refusal

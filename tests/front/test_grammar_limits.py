@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvguard.serving.grammars import Lanes
-from kvguard.serving.sandbox import Sandbox
+from kvguard.serving.fairness.grammars import Lanes
+from kvguard.serving.fairness.sandbox import Sandbox
 from kvguard.sglang.scheduler import grammars, patterns
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.multimodal.processors.qwen_vl import Modality, MultimodalDataItem, MultimodalProcessorOutput
 
-from kvguard.serving.media import Intake, MediaError, check_frames, check_source
+from kvguard.serving.bounds.media import Intake, MediaError, check_frames, check_source
 from kvguard.sglang.http.media import screen
 from kvguard.sglang.http.media_identity import identify
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvguard.serving.allowance import Allowance
-from kvguard.serving.patterns import Pattern, PatternError, check_patterns
+from kvguard.serving.bounds.patterns import Pattern, PatternError, check_patterns
+from kvguard.serving.fairness.allowance import Allowance
 
 ATOMS = [*"abkéſ.\n", r"\w", r"\W", r"\d", r"\s", r"\S", "[^a]", "[a-zà-ÿ]", r"[^\w\n]", "x{,2}", "{e<=1}"]
 ANCHORS = ["^", "$", r"\b", r"\B", r"\A", r"\Z", r"(?<=\w)", r"(?<!a)"]

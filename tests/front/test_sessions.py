@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvguard.serving import histories
-from kvguard.serving.histories import Histories
+from kvguard.serving.bounds import histories
+from kvguard.serving.bounds.histories import Histories
 from kvguard.sglang.versions import IS_1_0
 from kvguard.testing.server import greedy
 

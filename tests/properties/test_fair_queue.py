@@ -11,8 +11,15 @@ from hypothesis import strategies as st
 from kvguard.policy import Policy
 from kvguard.policy.files import create
 from kvguard.policy.namespace import PUBLIC
-from kvguard.serving.fair_queue import MAX_IDLE_TENANTS, Capacity, FairQueue, Job, keeping_order, longest_line
-from kvguard.serving.quotas import Quota, Quotas
+from kvguard.serving.fairness.fair_queue import (
+    MAX_IDLE_TENANTS,
+    Capacity,
+    FairQueue,
+    Job,
+    keeping_order,
+    longest_line,
+)
+from kvguard.serving.fairness.quotas import Quota, Quotas
 
 
 @dataclasses.dataclass(eq=False)

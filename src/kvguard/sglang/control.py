@@ -13,7 +13,7 @@ from sglang.srt.managers.io_struct import DumperControlReqInput
 
 from kvguard.errors import PolicyError
 from kvguard.policy import Policy
-from kvguard.serving.quotas import Quotas
+from kvguard.serving.fairness.quotas import Quotas
 
 METHOD = "kvguard"
 _PURGE_POLLS = 200

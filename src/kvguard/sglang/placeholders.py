@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kvguard.serving.media import MediaError
+from kvguard.serving.bounds.media import MediaError
 from kvguard.sglang.hooks import Hook
 
 MISMATCH = "the prompt's media placeholders do not match its media"

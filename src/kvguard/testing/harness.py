@@ -16,7 +16,7 @@ import torch
 from kvguard.cache.public import PublicPrefixes
 from kvguard.pages import Scrubber
 from kvguard.policy import CacheSettings, Namespace, Policy
-from kvguard.serving.quotas import Quotas
+from kvguard.serving.fairness.quotas import Quotas
 from kvguard.sglang import cpu
 
 os.environ.setdefault("SGLANG_PLATFORM", cpu.NAME)

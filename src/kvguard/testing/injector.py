@@ -8,7 +8,7 @@ import torch
 import zmq
 from sglang.srt.runtime_context import get_parallel
 
-from kvguard.serving.fair_queue import keeping_order
+from kvguard.serving.fairness.fair_queue import keeping_order
 from kvguard.sglang.hooks import Hook, attach
 from kvguard.sglang.scheduler import fairness
 from kvguard.testing import host_faults, hybrid_faults

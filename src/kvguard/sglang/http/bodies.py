@@ -14,7 +14,7 @@ from starlette.formparsers import MultiPartException
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope
 
-from kvguard.serving.json_shape import JsonShape, ShapeError
+from kvguard.serving.bounds.json_shape import JsonShape, ShapeError
 from kvguard.sglang.http.refusals import Refusal
 
 COMPRESSED = "x-body-compressed"

@@ -5,7 +5,7 @@ Each value may be in range and their product still take gigabytes, or hold the s
 
 from typing import Any
 
-from kvguard.serving.prompts import MAX_EXPANDED_CHARACTERS
+from kvguard.serving.bounds.prompts import MAX_EXPANDED_CHARACTERS
 from kvguard.sglang.http.refusals import Refusal
 
 MAX_PROMPT_TOKENS = 2**25

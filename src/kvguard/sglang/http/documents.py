@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvguard.serving.prompts import PromptError, PromptLimit
+from kvguard.serving.bounds.prompts import PromptError, PromptLimit
 from kvguard.sglang.http.bodies import Body
 from kvguard.sglang.http.identity import Visit
 from kvguard.sglang.http.refusals import Refusal

@@ -9,7 +9,7 @@ from sglang.srt.environ import envs
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvguard.serving.json_shape import MAX_VALUES
+from kvguard.serving.bounds.json_shape import MAX_VALUES
 from kvguard.sglang.http import documents, lookups, warmup
 from kvguard.sglang.http.admin import Admin
 from kvguard.sglang.http.bodies import Body, without_compression

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from kvguard.policy import Tenant
-    from kvguard.serving.prompts import PromptLimit
+    from kvguard.serving.bounds.prompts import PromptLimit
     from kvguard.sglang.http.refusals import Refusal
     from kvguard.sglang.http.routes import Route
 

@@ -13,10 +13,10 @@ import requests
 import torch
 from PIL import Image
 
-from kvguard.serving import media
-from kvguard.serving.media import Allowed, Intake, MediaError
-from kvguard.serving.media_options import screen_options
-from kvguard.serving.threads import TenantThreads
+from kvguard.serving.bounds import media
+from kvguard.serving.bounds.media import Allowed, Intake, MediaError
+from kvguard.serving.bounds.media_options import screen_options
+from kvguard.serving.fairness.threads import TenantThreads
 from kvguard.sglang import placeholders
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.http import media_identity

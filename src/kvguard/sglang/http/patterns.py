@@ -5,8 +5,8 @@ from typing import Any
 
 from jsonschema import SchemaError
 
-from kvguard.serving.patterns import PatternError, check_patterns
-from kvguard.serving.schemas import MAX_GRAMMAR_CHARACTERS, schema_fault
+from kvguard.serving.bounds.patterns import PatternError, check_patterns
+from kvguard.serving.bounds.schemas import MAX_GRAMMAR_CHARACTERS, schema_fault
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.http.admission import _admission
 from kvguard.sglang.http.refusals import Refusal

@@ -11,8 +11,8 @@ from array import array
 from collections.abc import Mapping
 from typing import Any
 
-from kvguard.serving.prompts import MAX_SEQUENCES
-from kvguard.serving.values import FLAG, Rule, choice, listed, mapping, number, optional, text, whole
+from kvguard.serving.bounds.prompts import MAX_SEQUENCES
+from kvguard.serving.bounds.values import FLAG, Rule, choice, listed, mapping, number, optional, text, whole
 from kvguard.sglang.http.refusals import Refusal
 from kvguard.sglang.versions import IS_1_0
 

@@ -12,7 +12,7 @@ from sglang.srt.managers.io_struct import OpenSessionReqOutput
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
 from kvguard.pages.ranks import Ranks
-from kvguard.serving.histories import Histories
+from kvguard.serving.bounds.histories import Histories
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.http.handles import SESSION_PREFIX_LENGTH
 from kvguard.sglang.http.refusals import Refusal

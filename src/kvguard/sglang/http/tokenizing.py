@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 from starlette.responses import Response
 
-from kvguard.serving.prompts import PromptError
+from kvguard.serving.bounds.prompts import PromptError
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.http import threads
 from kvguard.sglang.http.identity import tenant_visit

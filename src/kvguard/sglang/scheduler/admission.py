@@ -6,7 +6,7 @@ from typing import Any
 
 from kvguard.pages import Claim
 from kvguard.policy import Keyring, Namespace
-from kvguard.serving.quotas import Quota
+from kvguard.serving.fairness.quotas import Quota
 from kvguard.sglang.names import TICKET
 from kvguard.sglang.versions import set_salt
 

@@ -19,7 +19,7 @@ from kvguard.events import EventLog
 from kvguard.pages import Ledger, Scrubber
 from kvguard.pages.ranks import Ranks
 from kvguard.policy import Policy
-from kvguard.serving.quotas import Quotas
+from kvguard.serving.fairness.quotas import Quotas
 from kvguard.sglang.features.hicache.radix_cache import TieredRadixCache
 from kvguard.sglang.flags import features
 from kvguard.sglang.names import BACKEND

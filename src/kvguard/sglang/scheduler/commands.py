@@ -8,7 +8,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYP
 
 from kvguard.errors import PolicyError
 from kvguard.policy import CacheSettings
-from kvguard.serving.quotas import Quotas
+from kvguard.serving.fairness.quotas import Quotas
 from kvguard.sglang.features.hicache.radix_cache import TieredRadixCache
 from kvguard.sglang.scheduler import pools, queue
 from kvguard.sglang.tree.radix_cache import GuardedRadixCache

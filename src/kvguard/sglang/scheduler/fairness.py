@@ -5,7 +5,7 @@ import math
 import pkgutil
 from typing import Any
 
-from kvguard.serving.fair_queue import keeping_order
+from kvguard.serving.fairness.fair_queue import keeping_order
 from kvguard.sglang import versions
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.scheduler.turns import Turns, job_of

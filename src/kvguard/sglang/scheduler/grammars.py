@@ -12,9 +12,9 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
 from kvguard.pages.ranks import Ranks
 from kvguard.policy.reading import collector_paused
-from kvguard.serving.allowance import Allowance
-from kvguard.serving.grammars import Lanes, TriedCompiler
-from kvguard.serving.sandbox import Sandbox
+from kvguard.serving.fairness.allowance import Allowance
+from kvguard.serving.fairness.grammars import Lanes, TriedCompiler
+from kvguard.serving.fairness.sandbox import Sandbox
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.scheduler.admission import open_ticket
 from kvguard.sglang.scheduler.patterns import REQ

@@ -13,8 +13,8 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
 from kvguard.pages.ranks import Ranks
 from kvguard.policy.reading import collector_paused
-from kvguard.serving.allowance import Allowance
-from kvguard.serving.patterns import Pattern, PatternError
+from kvguard.serving.bounds.patterns import Pattern, PatternError
+from kvguard.serving.fairness.allowance import Allowance
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.http.patterns import HOOKS as FRONT_HOOKS
 from kvguard.sglang.versions import IS_1_0

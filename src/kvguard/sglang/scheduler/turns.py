@@ -7,8 +7,8 @@ from typing import Any
 
 from sglang.srt.mem_cache.common import match_kv_cache
 
-from kvguard.serving.fair_queue import CONTEXT_PER_TOKEN, Capacity, FairQueue, Job, longest_line
-from kvguard.serving.quotas import Quotas
+from kvguard.serving.fairness.fair_queue import CONTEXT_PER_TOKEN, Capacity, FairQueue, Job, longest_line
+from kvguard.serving.fairness.quotas import Quotas
 from kvguard.sglang.scheduler import queue, retraction
 
 RETRY_STEPS = 4

@@ -12,7 +12,7 @@ from typing import Any
 
 import xgrammar
 
-from kvguard.serving.sandbox import Sandbox
+from kvguard.serving.fairness.sandbox import Sandbox
 
 MAX_COMPILE_BYTES = 4 * 2**30
 MAX_FIRST_STEP_SECONDS = 1.0

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kvguard.serving.media import MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS, MediaError
+from kvguard.serving.bounds.media import MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS, MediaError
 
 _Tiles = Annotated[int, Field(ge=0, le=128)] | None
 _Frames = Annotated[int, Field(ge=1, le=2**16)] | None

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvguard.serving.quotas import Quota
+from kvguard.serving.fairness.quotas import Quota
 
 LOOKAHEAD = 256
 """How many of a request's new tokens count in advance. Most requests end long before their limit."""
