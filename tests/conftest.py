@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import torch
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,9 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
     os.environ.setdefault("SGLANG_PLATFORM", "kvguard_cpu")
+
+# A fork server outlives the run by a few minutes, so that the next run starts its servers quickly too.
+os.environ.setdefault("KVGUARD_FORK_SERVERS", f"{tempfile.gettempdir()}/kvguard-fork-servers-{os.getuid()}")
 
 _COMMON = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow], "database": None}
 settings.register_profile("quick", max_examples=30, derandomize=True, **_COMMON)

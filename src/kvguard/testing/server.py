@@ -11,11 +11,12 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import httpx
 
 from kvguard.errors import KvguardError
+from kvguard.testing import forkserver
 
 # Flags that the caller repeats come later on the command line, and win.
 _FLAGS = ("--host", "127.0.0.1", "--random-seed", "0", "--enable-cache-report", "--sleep-on-idle")
@@ -93,38 +94,29 @@ def serve(
     """Run SGLang, on the CPU unless `gpu`: under kvguard with a `policy`, stock without one.
 
     With `faults`, the server loads the injector that `kvguard.testing.Faults` talks to. On the CPU its
-    processes are forked, which starts faster, unless `spawn` asks for SGLang's own way.
+    processes are forked, which starts faster, unless `spawn` asks for SGLang's own way. If the variable
+    KVGUARD_FORK_SERVERS names a folder, the server is itself forked from a process that has imported SGLang.
     """
     port = free_port()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGUARD_")}
     environment.pop("TRITON_INTERPRET", None)
     environment |= _ENVIRONMENT
-    launcher = "sglang.launch_server" if spawn or gpu else "kvguard.testing.forking"
-    command = [sys.executable, "-m", launcher, "--model-path", str(model), "--port", str(port)]
+    arguments = ["--model-path", str(model), "--port", str(port)]
     if not gpu:
         environment["SGLANG_PLATFORM"] = "kvguard_cpu"
-        command += _CPU_FLAGS
+        arguments += _CPU_FLAGS
     if policy is not None:
         environment["KVGUARD_POLICY"] = str(policy)
-        command += ["--radix-cache-backend", "kvguard"]
+        arguments += ["--radix-cache-backend", "kvguard"]
     url = f"http://127.0.0.1:{port}"
     with (
         tempfile.TemporaryDirectory(prefix="kvguard-") as folder,
-        open(Path(folder, "server.log"), "wb") as log,
         httpx.Client(base_url=url, timeout=300, trust_env=False, limits=_LIMITS) as http,
     ):
         environment |= env or {}
         if faults:
             _offer_injector(Path(folder), environment)
-        # A group of its own: when SGLang fails it kills its whole tree, and we end exactly that group.
-        process = subprocess.Popen(
-            [*command, *_FLAGS, *flags],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        process = _start([*arguments, *_FLAGS, *flags], environment, Path(folder, "server.log"), spawn or gpu)
         try:
             server = Server(url, Path(folder), process, http)
             _wait_until_ready(server, timeout)
@@ -137,6 +129,29 @@ def serve(
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def _start(arguments: list[str], env: dict[str, str], log: Path, spawn: bool) -> subprocess.Popen[bytes]:
+    """Start a group of its own: when SGLang fails it kills its whole tree, and we end exactly that group."""
+    module = "sglang.launch_server" if spawn else "kvguard.testing.forking"
+    log.touch()
+    sockets = os.environ.get("KVGUARD_FORK_SERVERS")
+    if sockets and not spawn and env["SGLANG_PLATFORM"] == "kvguard_cpu":
+        try:
+            return cast(
+                "subprocess.Popen[bytes]", forkserver.fork(Path(sockets), module, arguments, env, log)
+            )
+        except ChildProcessError as error:
+            raise StartError(str(error)) from None
+    with open(log, "wb") as output:
+        return subprocess.Popen(
+            [sys.executable, "-m", module, *arguments],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
 
 
 def _offer_injector(folder: Path, environment: dict[str, str]) -> None:
@@ -158,4 +173,4 @@ def _wait_until_ready(server: Server, timeout: float) -> None:
             raise StartError(f"the server exited with {server.process.returncode}:\n{server.log()[-8000:]}")
         if time.monotonic() > deadline:
             raise StartError(f"the server was not ready in {timeout:.0f} s:\n{server.log()[-8000:]}")
-        time.sleep(0.2)
+        time.sleep(0.05)
