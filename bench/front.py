@@ -2,7 +2,7 @@
 
     python bench/front.py
 
-Runs SGLang's HTTP server in this process, over a stock scheduler, and switches kvguard's front on and off
+Runs SGLang's HTTP server in this process, over a stock scheduler, and switches kvguard's part on and off
 between blocks of requests. Times are this process's CPU time less the client's. Each request comes from a
 random tenant, so among 100,000 its ticket is almost never a remembered one. Writes bench/out/front.json.
 """
@@ -61,11 +61,12 @@ class Switch:
     def __init__(self) -> None:
         from sglang.srt.entrypoints import http_server
 
+        from kvguard.serving.identity.tickets import Tickets
         from kvguard.sglang.http.hooks import HOOKS
-        from kvguard.sglang.http.tickets import Tickets
 
         self.tickets = functools.cache(Tickets)
-        self.app, self.door = http_server.app, http_server.app.middleware_stack
+        self.app, self.guarded = http_server.app, http_server.app.middleware_stack
+        self.manager = http_server.get_global_state().tokenizer_manager
         places = [target.rpartition(".") for target in HOOKS]
         holders = [(pkgutil.resolve_name(holder), name) for holder, _, name in places]
         self.hooked = [(holder, name, getattr(holder, name)) for holder, name in holders]
@@ -73,9 +74,10 @@ class Switch:
     def to(self, policy: Policy | None) -> None:
         for holder, name, hooked in self.hooked:
             setattr(holder, name, hooked if policy else hooked.__wrapped__)
-        self.app.middleware_stack = self.door if policy else self.door._inner
+        self.app.middleware_stack = self.guarded if policy else self.guarded.inner
         if policy:
-            self.door.front.policy, self.door.front.tickets = policy, self.tickets(policy)
+            tenancy = self.manager.kvguard_tenancy
+            tenancy.policy, tenancy.tickets = policy, self.tickets(policy)
 
 
 def serve_block(port: int, path: str, keys: list[str], count: int) -> float:
@@ -99,17 +101,17 @@ class Stopwatch:
     """Times authentication and the ticket where they run: between requests, with cold processor caches."""
 
     def __init__(self) -> None:
-        from kvguard.sglang.http.door import Door
-        from kvguard.sglang.http.tickets import Tickets
+        from kvguard.serving.asgi.middleware import Middleware
+        from kvguard.serving.identity.tickets import Tickets
 
-        identify, issue = Door.identify, Tickets.issue
+        identify, issue = Middleware.open_context, Tickets.issue
         self.requests: list[float] = []
 
         async def timed_identify(*args: Any) -> Any:
             began = time.perf_counter()
-            visit = await identify(*args)
+            context = await identify(*args)
             self.requests.append(time.perf_counter() - began)
-            return visit
+            return context
 
         def timed_issue(*args: Any) -> Any:
             began = time.perf_counter()
@@ -118,7 +120,7 @@ class Stopwatch:
                 self.requests[-1] += time.perf_counter() - began
             return issued
 
-        Door.identify, Tickets.issue = timed_identify, timed_issue
+        Middleware.open_context, Tickets.issue = timed_identify, timed_issue
 
     def median(self) -> float:
         """Microseconds of wall time, hence a median. Reading CPU time would add too much."""
@@ -153,14 +155,14 @@ def times(
     return results
 
 
-def memory(front: Any, count: int) -> dict[str, Any]:
+def memory(manager: Any, count: int) -> dict[str, Any]:
     """Each request has a user, a client salt and an id of its own, and goes as far as its ticket."""
     from sglang.srt.managers.io_struct import GenerateReqInput
 
-    from kvguard.sglang.http.admission import Admission
-    from kvguard.sglang.http.identity import Named
+    from kvguard.serving.identity.context import Principal
+    from kvguard.sglang.http.generate import GenerateCall
 
-    manager, samples = front.manager, []
+    samples = []
     seed = GenerateReqInput(input_ids=[5, 6, 7])
     seed.normalize_batch_and_arguments()
     type(manager)._init_req_state.__wrapped__(manager, seed)
@@ -168,11 +170,11 @@ def memory(front: Any, count: int) -> dict[str, Any]:
     del manager.rid_to_state[seed.rid]
     for number in range(count + 1):
         seed.rid = seed.cache_salt = str(number)
-        admission = Admission(front, front.admit(Named("users", str(number))), seed)
-        admission.check()
-        admission.enter()
-        admission.stamp(seed, tokenized)
-        admission.leave()
+        call = GenerateCall(manager, manager.kvguard_tenancy.open(Principal("users", str(number))), seed)
+        call.check()
+        call.enter()
+        call.stamp(seed, tokenized)
+        call.finish()
         if number % (count // 10) == 0:
             gc.collect()
             samples.append((psutil.Process().memory_info().rss, sys.getallocatedblocks()))
@@ -184,7 +186,7 @@ def measure(port: int, arms: dict[int, tuple[Policy, list[str]]], options: Any) 
     switch = Switch()
     results = {"time": times(switch, port, arms, options)}
     switch.to(arms[SIZES[0]][0])
-    results["memory"] = memory(switch.door.front, options.users)
+    results["memory"] = memory(switch.manager, options.users)
     save("front", {"rounds": options.rounds} | results)
 
 

@@ -7,7 +7,7 @@ from kvguard.errors import IdentityError, KvguardError, PolicyError, TicketError
 
 if TYPE_CHECKING:
     from kvguard.policy import Namespace, Policy
-    from kvguard.sglang.http.identity import as_tenant
+    from kvguard.serving.identity.context import as_tenant
 
     __version__: str
 
@@ -27,7 +27,7 @@ __all__ = [
 _HOMES = {
     "Namespace": "kvguard.policy",
     "Policy": "kvguard.policy",
-    "as_tenant": "kvguard.sglang.http.identity",
+    "as_tenant": "kvguard.serving.identity.context",
 }
 
 if not TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""One generation server, with as much switched on as it takes, shared by the tests of the front."""
+"""One generation server, with as much switched on as it takes, shared by the tests of the HTTP process."""
 
 import contextlib
 import json

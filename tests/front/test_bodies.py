@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sglang.srt.entrypoints.openai.responses_adapters import encode_reasoning_state
 
+from kvguard.serving.asgi.bodies import Body
 from kvguard.serving.bounds import json_shape
 from kvguard.serving.bounds.json_shape import JsonShape, ShapeError
 from kvguard.serving.bounds.prompts import PromptError, PromptLimit
-from kvguard.sglang.http import threads
-from kvguard.sglang.http.bodies import Body
-from kvguard.sglang.http.refusals import Refusal
-from kvguard.sglang.http.routes import ROUTES
+from kvguard.serving.fairness import large_requests
+from kvguard.serving.refusals import Refusal
+from kvguard.serving.routes import ROUTES
 from kvguard.testing import tiny_model
 from kvguard.testing.server import bearer, greedy
 
@@ -152,11 +152,11 @@ def test_a_compressed_body_counts_at_its_full_size():
 def test_a_handler_begins_in_a_thread_and_goes_on_in_the_loop():
     async def handler():
         first = threading.current_thread()
-        await threads.rejoin()
+        await large_requests.rejoin()
         await asyncio.sleep(0.001)
         return first, threading.current_thread()
 
-    first, then = asyncio.run(threads.begin_in_thread(handler()))
+    first, then = asyncio.run(large_requests.begin_in_thread(handler()))
     assert first is not then is threading.current_thread()
 
 

@@ -14,7 +14,8 @@ from sglang.srt.mem_cache.multimodal_cache import EmbeddingResult
 from sglang.srt.multimodal.cache.preprocess_cache import MultimodalPreprocessCache
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from kvguard.sglang.http import caches
+from kvguard.sglang.http import caches as http_caches
+from kvguard.sglang.scheduler import caches
 from kvguard.testing import tiny_model
 
 
@@ -74,7 +75,7 @@ def test_the_media_caches_keep_nothing(monkeypatch):
     assert not keeps_an_embedding()
     decoded = MultimodalPreprocessCache(max_size_bytes=2**20)
     assert decoded.enabled
-    caches.init_preprocess_cache(MultimodalPreprocessCache.__init__, decoded, max_size_bytes=2**20)
+    http_caches.init_preprocess_cache(MultimodalPreprocessCache.__init__, decoded, max_size_bytes=2**20)
     assert not decoded.enabled
 
 
@@ -87,7 +88,7 @@ def test_no_tokenized_message_is_kept(monkeypatch):
 
     assert kept() == ["The password is plum."]
     monkeypatch.setattr(encoding, "_SEGMENT_CACHE_MAX_ENTRY_TOKENS", encoding._SEGMENT_CACHE_MAX_ENTRY_TOKENS)
-    hook(monkeypatch, encoding._SegmentEncoder, "__init__", caches.init_segment_encoder)
+    hook(monkeypatch, encoding._SegmentEncoder, "__init__", http_caches.init_segment_encoder)
     assert kept() == []
 
 
@@ -99,7 +100,7 @@ def test_no_rendered_conversation_is_kept():
     serving._chat_template_cache, serving._prompt_text_round_trip_is_lossy = OrderedDict(), True
     render, messages = serving._render_and_encode_chat_template, [{"role": "user", "content": "plum"}]
     options = {"tools": None, "template_kwargs": {}, "encode_kwargs": {}, "use_cache": True}
-    guarded, _ = caches.render_chat_template(render, messages, **options)
+    guarded, _ = http_caches.render_chat_template(render, messages, **options)
     assert not serving._chat_template_cache
     assert render(messages, **options)[0] == guarded
     assert serving._chat_template_cache

@@ -10,9 +10,9 @@ from sglang.srt.entrypoints.openai.serving_responses import OpenAIServingRespons
 from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput, SessionParams
 from sglang.srt.sampling.sampling_params import SamplingParams
 
+from kvguard.serving.refusals import Refusal
+from kvguard.serving.routes import ROUTES, find_route
 from kvguard.sglang.http import fields, ranges
-from kvguard.sglang.http.refusals import Refusal
-from kvguard.sglang.http.routes import ROUTES, find_route
 from kvguard.sglang.versions import RESPONSE_STORES
 
 

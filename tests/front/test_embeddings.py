@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from kvguard.sglang.http.routes import ROUTES
+from kvguard.serving.routes import ROUTES
 from kvguard.testing import tiny_model
 
 CALLS = {

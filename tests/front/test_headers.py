@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvguard.policy import Policy
-from kvguard.sglang.http.door import Door
-from kvguard.sglang.http.handles import key_room
-from kvguard.sglang.http.headers import read_credentials
-from kvguard.sglang.http.identity import Named
-from kvguard.sglang.http.refusals import Dialect, Refusal
-from kvguard.sglang.http.routes import ROUTES
-from kvguard.sglang.http.state import Front
+from kvguard.serving.asgi.middleware import Middleware
+from kvguard.serving.identity.context import Principal
+from kvguard.serving.identity.handles import Handles
+from kvguard.serving.identity.headers import read_credentials
+from kvguard.serving.refusals import Dialect, Refusal
+from kvguard.serving.routes import ROUTES
+from kvguard.serving.tenancy import Tenancy
 
 NAMES = [b"authorization", b"x-api-key", b"x-tenant-id", b"x-user-id"]
 
@@ -30,11 +30,14 @@ def folder(new_site):
 
 
 @pytest.fixture(scope="module")
-def door(folder):
+def tenancy(folder):
+    return Tenancy(None, Policy.load(folder.path))
+
+
+@pytest.fixture(scope="module")
+def middleware(tenancy):
     """Alone, with nothing behind it: whatever got past it would raise."""
-    door = Door(None, None)
-    door.front = Front(None, Policy.load(folder.path))
-    return door
+    return Middleware(None, tenancy, None, None)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +70,7 @@ def test_a_header_with_two_readings_is_refused(headers, cause):
 
 @settings(max_examples=settings().max_examples * 10)
 @given(data=st.data())
-def test_any_headers_give_a_refusal_or_the_tenant_that_the_key_allows(folder, door, data):
+def test_any_headers_give_a_refusal_or_the_tenant_that_the_key_allows(folder, middleware, data):
     keys = [folder.keys[who].encode() for who in ("acme", "peruser", "gateway", "admin")]
     noise = st.binary(max_size=12) | st.text(max_size=12).map(str.encode)
     key = st.tuples(st.sampled_from([b"", b"Bearer "]), st.sampled_from(keys), st.just(b"") | noise).map(
@@ -77,58 +80,59 @@ def test_any_headers_give_a_refusal_or_the_tenant_that_the_key_allows(folder, do
     headers = data.draw(st.lists(st.tuples(st.sampled_from(NAMES), value), max_size=3))
     headers += data.draw(st.sampled_from([[], *([(b"x-api-key", key)] for key in keys)]))
     try:
-        visit = asyncio.run(door.identify({"method": "POST", "headers": headers}, ROUTES["/generate"]))
+        context = asyncio.run(
+            middleware.open_context({"method": "POST", "headers": headers}, ROUTES["/generate"])
+        )
     except Refusal as refusal:
         assert refusal.status_code in (400, 401, 403)
         assert all(json.loads(refusal.body(dialect)) for dialect in get_args(Dialect))
         assert "kvg_" not in str(refusal)
     else:
-        assert any(visit.key.encode() in value for _, value in headers)
-        assert visit.key in (folder.keys["gateway"], folder.keys.get(visit.tenant.name))
-        assert not visit.tenant.name.startswith("kvguard/")
+        assert any(context.key.encode() in value for _, value in headers)
+        assert context.key in (folder.keys["gateway"], folder.keys.get(context.tenant.name))
+        assert not context.tenant.name.startswith("kvguard/")
 
 
-def test_a_websocket_is_closed_even_to_a_tenant(folder, door):
+def test_a_websocket_is_closed_even_to_a_tenant(folder, middleware):
     sent = []
 
     async def send(message):
         sent.append(message)
 
     headers = [(b"x-api-key", folder.keys["acme"].encode())]
-    asyncio.run(door({"type": "websocket", "path": "/v1/realtime", "headers": headers}, None, send))
+    asyncio.run(middleware({"type": "websocket", "path": "/v1/realtime", "headers": headers}, None, send))
     assert sent == [{"type": "websocket.close", "code": 1008}]
 
 
-def test_a_flood_of_refusals_is_counted_in_full_and_logged_in_part(folder, door):
+def test_a_flood_of_refusals_is_counted_in_full_and_logged_in_part(folder, tenancy):
     before = len(folder.events())
     for _ in range(2000):
-        door.front.usage.refused(Refusal("no_key", ""), None, "/generate", None)
-    door.front.usage.refused(Refusal("bad_header", ""), None, "/generate", None)
-    assert door.front.usage.counts["refusals", "no_key"] == 2000
+        tenancy.usage.refused(Refusal("no_key", ""), None, "/generate", None)
+    tenancy.usage.refused(Refusal("bad_header", ""), None, "/generate", None)
+    assert tenancy.usage.counts["refusals", "no_key"] == 2000
     assert len(folder.events()) - before < 200
     assert folder.events()[-1]["reason"] == "bad_header"
 
 
-def test_distinct_users_and_tenants_leave_nothing_behind(door):
-    def visit(numbers):
+def test_distinct_users_and_tenants_leave_nothing_behind(tenancy):
+    def serve(numbers):
         for number in numbers:
-            for named in (Named("peruser", str(number)), Named(f"unlisted-{number}")):
-                front.limits.give_back(front.limits.take(front.admit(named).tenant, 1, []))
+            for principal in (Principal("peruser", str(number)), Principal(f"unlisted-{number}")):
+                tenancy.limits.give_back(tenancy.limits.take(tenancy.open(principal).tenant, 1, []))
 
-    front = door.front
-    visit(range(100))
+    serve(range(100))
     tracemalloc.start()
     try:
-        visit(range(100, 5000))
+        serve(range(100, 5000))
         assert tracemalloc.get_traced_memory()[0] < 4900 * sys.getsizeof("") / 4
     finally:
         tracemalloc.stop()
 
 
 @given(room=st.integers(0, 2**63 - 1))
-def test_two_servers_agree_on_a_room_within_one_namespace_only(folder, door, room):
-    def keyed(front, tenant, user=None, salt=None):
-        return key_room(front.policy.keyring, front.admit(Named(tenant, user)), salt, room)
+def test_two_servers_agree_on_a_room_within_one_namespace_only(folder, tenancy, room):
+    def keyed(server, tenant, user=None, salt=None):
+        return Handles(server.policy.keyring, server.open(Principal(tenant, user))).room(room, salt)
 
     callers = [
         ("acme",),
@@ -138,15 +142,15 @@ def test_two_servers_agree_on_a_room_within_one_namespace_only(folder, door, roo
         ("peruser", "ann"),
         ("peruser", "bob"),
     ]
-    rooms = [keyed(door.front, *caller) for caller in callers]
-    peer = Front(None, Policy.load(folder.path))
+    rooms = [keyed(tenancy, *caller) for caller in callers]
+    peer = Tenancy(None, Policy.load(folder.path))
     assert rooms == [keyed(peer, *caller) for caller in callers]
     assert len(set(rooms)) == len(rooms)
     assert all(0 <= found < 2**63 and found % n == room % n for found in rooms for n in (2, 3, 8, 10, 64))
 
 
-def test_request_scope_never_gets_a_remembered_namespace(door):
+def test_request_scope_never_gets_a_remembered_namespace(tenancy):
     def salts(name):
-        return {door.front.tickets.issue(door.front.policy.tenant(name), None, None)[0] for _ in range(3)}
+        return {tenancy.tickets.issue(tenancy.policy.tenant(name), None, None)[0] for _ in range(3)}
 
     assert (len(salts("acme")), len(salts("brief"))) == (1, 3)

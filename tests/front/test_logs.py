@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvguard.serving.text import one_line
-from kvguard.sglang.http.logs import format_record
+from kvguard.sglang.logs import format_record
 
 FORGED = 'x\n{"event": "purge", "tenant": "forged"}\n\r\x1b[2K\x85\u2028x'
 

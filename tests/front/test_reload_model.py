@@ -1,4 +1,4 @@
-"""Edits, cuts, refusals and rollbacks, through the real front and reloader, against a model of rights."""
+"""Edits, cuts, refusals and rollbacks, through the real tenancy and reloader, against a model of rights."""
 
 import asyncio
 import copy
@@ -19,9 +19,8 @@ from kvguard import IdentityError, Policy, PolicyError
 from kvguard.cache.shares import Shares
 from kvguard.policy import departures, key_digest
 from kvguard.policy.cuts import END_LINE
-from kvguard.sglang import control
-from kvguard.sglang.http import reloading
-from kvguard.sglang.http.state import Front
+from kvguard.serving import reloading
+from kvguard.serving.tenancy import Tenancy
 
 NAMES = ("acme", "globex", "initech", "umbrella")
 ROLES = ("admin", "metrics", "gateway")
@@ -132,8 +131,14 @@ class Replicas:
         self.cached = [set(), set()]
         self.awake = asyncio.Event()
         self.awake.set()
-        self.asyncio_tasks = set()
-        self._dispatch_to_scheduler = lambda closing_sessions: None
+        self.tasks = set()
+
+    def keep(self, task):
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+
+    def erase_sessions(self, prefix):
+        """The model has no sessions."""
 
     async def reload(self, policy):
         await self.awake.wait()
@@ -163,8 +168,8 @@ class Reloads(RuleBasedStateMachine):
         self.in_force = render(self.plan, random.Random(0))
         self.path.write_text(self.in_force)
         self.replicas = Replicas()
-        self.front = Front(self.replicas, Policy.load(self.path))
-        self.reloader = reloading.Reloader(self.front, settle=0)
+        self.tenancy = Tenancy(self.replicas, Policy.load(self.path))
+        self.reloader = reloading.Reloader(self.tenancy, settle=0)
         self.known = {}
         """Each tenant that is listed or within its grace: its last rights, keys, identity and share."""
         self.absent = set()
@@ -176,10 +181,10 @@ class Reloads(RuleBasedStateMachine):
         shutil.rmtree(self.folder)
 
     def rights(self):
-        return {name: granted(self.front.policy, name) for name in NAMES}
+        return {name: granted(self.tenancy.policy, name) for name in NAMES}
 
     def keys(self):
-        callers = {key: self.front.policy.authenticate(key) for key in self.all_keys}
+        callers = {key: self.tenancy.policy.authenticate(key) for key in self.all_keys}
         return {(key, caller.tenant or caller.role) for key, caller in callers.items() if caller}
 
     def text(self, order, fault=None):
@@ -194,7 +199,7 @@ class Reloads(RuleBasedStateMachine):
     def poll(self):
         async def poll():
             await self.reloader.poll()
-            while self.replicas.awake.is_set() and self.replicas.asyncio_tasks:
+            while self.replicas.awake.is_set() and self.replicas.tasks:
                 await asyncio.sleep(0)
 
         self.loop.run_until_complete(poll())
@@ -208,19 +213,19 @@ class Reloads(RuleBasedStateMachine):
             self.replicas.awake.clear()
             self.poll()
             self.meanwhile = self.rights(), self.keys()
-            self.note_tenants(whole=self.front.policy.content == text.encode())
+            self.note_tenants(whole=self.tenancy.policy.content == text.encode())
             self.replicas.awake.set()
             self.poll()
         self.poll()
         if taken := self.reloader.error is None:
-            assert self.front.policy.content == text.encode()
+            assert self.tenancy.policy.content == text.encode()
             self.in_force, self.whole = text, (self.rights(), self.keys())
         self.note_tenants(whole=taken)
         return taken
 
     def note_tenants(self, whole):
         """Every tenant stores a response and caches a prompt. A newcomer must have found neither."""
-        policy = self.front.policy
+        policy = self.tenancy.policy
         listed = {name: t for name, t in policy.tenants.items() if t.identity.startswith("tenant/")}
         for name, tenant in listed.items():
             keys, before = {key for key, holder in self.keys() if holder == name}, self.known.get(name)
@@ -231,9 +236,9 @@ class Reloads(RuleBasedStateMachine):
                 elif not whole:
                     keys = before.keys
             if before is None:
-                assert tenant.identity not in self.front.shelves
+                assert tenant.identity not in self.tenancy.stored_responses
                 assert not any(tenant.share in cached for cached in self.replicas.cached)
-                self.front.shelves[tenant.identity] = {}
+                self.tenancy.stored_responses[tenant.identity] = {}
                 for cached in self.replicas.cached:
                     cached.add(tenant.share)
             else:
@@ -302,7 +307,7 @@ class Reloads(RuleBasedStateMachine):
         for length in sorted(lengths):
             piece = text[: int(len(text) * length)]
             before, keys, known = self.rights(), self.keys(), dict(self.known)
-            defaults = self.front.policy.defaults
+            defaults = self.tenancy.policy.defaults
             self.write(piece[: piece.rfind("\n") + 1] if at else piece)
             assert self.keys() <= keys | planned_keys(self.plan)
             # A looser default is an order, and nothing tells that an exception to it was about to follow.
@@ -335,21 +340,20 @@ class Reloads(RuleBasedStateMachine):
         if self.reloader.error is None:
             for name in self.absent:
                 gone = self.known.pop(name)
-                assert gone.identity not in self.front.shelves
+                assert gone.identity not in self.tenancy.stored_responses
                 assert not any(gone.share in cached for cached in self.replicas.cached)
             self.absent = set()
 
     @invariant()
     def nothing_is_destroyed(self):
         for tenant in self.known.values():
-            assert tenant.identity in self.front.shelves
+            assert tenant.identity in self.tenancy.stored_responses
             assert all(tenant.share in cached for cached in self.replicas.cached)
 
 
 @pytest.mark.parametrize("examples", [60, pytest.param(1000, marks=pytest.mark.long)])
 def test_reloads_follow_the_model(monkeypatch, examples):
     monkeypatch.delenv("KVGUARD_SECRET", raising=False)
-    monkeypatch.setattr(control, "reload", Replicas.reload)
     monkeypatch.setattr(reloading, "SCHEDULER_SECONDS", 0.002)
     monkeypatch.setattr(reloading, "POLL_SECONDS", 0.002)
     monkeypatch.setattr(departures, "time", SimpleNamespace(monotonic=lambda: Reloads.now))

@@ -2,7 +2,7 @@ import anthropic
 import openai
 import pytest
 
-from kvguard.sglang.http.routes import ROUTES
+from kvguard.serving.routes import ROUTES
 from kvguard.testing.server import greedy
 
 MOST = 50  # of a prompt's 60 words

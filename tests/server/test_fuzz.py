@@ -25,10 +25,10 @@ def _fail_on_777(real, scheduler, req, *args, **kwargs):
 
 def register():
     from sglang.srt.managers.scheduler import Scheduler
-    from kvguard.sglang.http import admission
+    from kvguard.sglang.http import generate
     from kvguard.sglang.scheduler import intake, queue
 
-    _switch(admission, "_require_prompt", lambda *_: None)
+    _switch(generate, "_require_prompt", lambda *_: None)
     _switch(intake, "disarm", lambda *_: None)
     _switch(Scheduler, "init_req_max_new_tokens", _fail_on_777)
     _switch(queue, "fit_or_refuse", _fail_on_777)

@@ -82,7 +82,7 @@ class Keyring:
         return Namespace(PUBLIC, PUBLIC, "tenant", self.derive(PUBLIC, PUBLIC, "tenant").salt, PUBLIC_OWNER)
 
     def issue_ticket(self, namespace: Namespace) -> str:
-        """Carries a namespace from the front to the scheduler. It holds the salt, so it is as secret."""
+        """A ticket carries a namespace to the scheduler. It holds the salt, so it is just as secret."""
         tenant, share = utf8(namespace.tenant).hex(), utf8(namespace.share).hex()
         body = f"{_TICKET_VERSION}.{tenant}.{share}.{namespace.scope}.{namespace.salt}.{namespace.owner}"
         return f"{body}.{self._ticket_mac(body)}"

@@ -9,16 +9,18 @@ from kvguard.sglang.features.disaggregation.hooks import HOOKS as DISAGGREGATION
 from kvguard.sglang.features.hicache.hooks import HOOKS as HICACHE_HOOKS
 from kvguard.sglang.flags import features
 from kvguard.sglang.hooks import Hook, attach, verify
-from kvguard.sglang.http.admission import HOOKS as ADMISSION_HOOKS
-from kvguard.sglang.http.hooks import HOOKS as FRONT_HOOKS
-from kvguard.sglang.http.logs import HOOKS as LOG_HOOKS
+from kvguard.sglang.http.generate import HOOKS as GENERATE_HOOKS
+from kvguard.sglang.http.hooks import HOOKS as HTTP_HOOKS
 from kvguard.sglang.http.media import HOOKS as MEDIA_HOOKS
-from kvguard.sglang.http.sessions import HOOKS as SESSION_HOOKS
+from kvguard.sglang.http.patterns import HOOKS as PATTERN_CHECK_HOOKS
+from kvguard.sglang.logs import HOOKS as LOG_HOOKS
+from kvguard.sglang.scheduler.caches import HOOKS as CACHE_HOOKS
 from kvguard.sglang.scheduler.fairness import HOOKS as FAIRNESS_HOOKS
 from kvguard.sglang.scheduler.grammars import HOOKS as GRAMMAR_HOOKS
 from kvguard.sglang.scheduler.hooks import HOOKS as SCHEDULER_HOOKS
 from kvguard.sglang.scheduler.outputs import HOOKS as OUTPUT_HOOKS
 from kvguard.sglang.scheduler.patterns import HOOKS as PATTERN_HOOKS
+from kvguard.sglang.scheduler.sessions import HOOKS as SESSION_HOOKS
 
 
 def attach_all() -> None:
@@ -47,11 +49,13 @@ def _init_scheduler(original: Hook, scheduler: Any, server_args: Any, *args: Any
 
 
 _ALL: tuple[dict[str, Hook], ...] = (
-    FRONT_HOOKS,
-    ADMISSION_HOOKS,
+    HTTP_HOOKS,
+    CACHE_HOOKS,
+    GENERATE_HOOKS,
     SCHEDULER_HOOKS,
     OUTPUT_HOOKS,
     FAIRNESS_HOOKS,
+    PATTERN_CHECK_HOOKS,
     PATTERN_HOOKS,
     GRAMMAR_HOOKS,
     MEDIA_HOOKS,

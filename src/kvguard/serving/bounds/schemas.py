@@ -1,14 +1,13 @@
 """Checks of grammars and tool schemas that run where requests arrive, and so must be quick."""
 
 import functools
-from typing import Any
 
 import jsonschema_rs
 
 MAX_GRAMMAR_CHARACTERS = 2**20
 
 
-def schema_fault(schema: Any) -> str | None:
+def schema_fault(schema: object) -> str | None:
     """Say why this is not a JSON Schema of draft 2020-12, if it is not. Its patterns are not compiled."""
     try:
         _metaschema().validate(schema)

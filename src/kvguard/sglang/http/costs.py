@@ -3,24 +3,26 @@
 Each value may be in range and their product still take gigabytes, or hold the scheduler for minutes.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from kvguard.serving.bounds.prompts import MAX_EXPANDED_CHARACTERS
-from kvguard.sglang.http.refusals import Refusal
+from kvguard.serving.refusals import Refusal
+from kvguard.sglang.http.objects import Options, RequestInput, TokenizedInput
 
 MAX_PROMPT_TOKENS = 2**25
 MAX_OPTION_ENTRIES = 2**21
 MAX_LOGPROBS = 2**22
 USUAL_LOGPROBS = 32
-"""So many a position are always allowed: they cost about as much as the position itself."""
+"""This many logprobs for each position are not counted: they cost about as much as the position itself."""
 
 _CHARACTERS_PER_ENTRY = 32
-"""A grammar is only copied, whereas a stop string is tokenized and a list is walked."""
+"""So many characters of a grammar count as one entry. It is only copied, while a stop string is tokenized."""
 _GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 
 
-def check_options(obj: Any, sequences: int) -> None:
-    """For a request whose values are in range, before it is expanded."""
+def check_options(obj: RequestInput, sequences: int) -> None:
+    """Raise Refusal if the copies would be too large. Call it after `Ranges.check`, before any is made."""
     if sequences == 1:
         return
     _check_prompts(obj.input_ids, sequences, MAX_PROMPT_TOKENS, "tokens")
@@ -38,7 +40,7 @@ def check_options(obj: Any, sequences: int) -> None:
         )
 
 
-def _check_prompts(given: Any, sequences: int, limit: int, unit: str) -> None:
+def _check_prompts(given: Sequence[Any] | None, sequences: int, limit: int, unit: str) -> None:
     if given is None or not len(given):
         return
     prompts = given if isinstance(given, list) and not isinstance(given[0], int) else [given]
@@ -46,7 +48,7 @@ def _check_prompts(given: Any, sequences: int, limit: int, unit: str) -> None:
         raise Refusal("field_refused", f"the prompts, times n, exceed the limit of {limit:,} {unit}")
 
 
-def _entries(params: dict[str, Any]) -> int:
+def _entries(params: Options) -> int:
     count = len(params.get("logit_bias") or ()) + len(params.get("stop_token_ids") or ())
     for name in ("stop", "stop_regex"):
         count += sum(map(len, params.get(name) or ()))
@@ -62,7 +64,7 @@ class Costs:
     def __init__(self) -> None:
         self._tokens = self._logprobs = 0
 
-    def add(self, tokenized: Any, samples: int, context_len: int) -> None:
+    def add(self, tokenized: TokenizedInput, samples: int, context_len: int) -> None:
         prompt = len(tokenized.input_ids)
         self._tokens += prompt * samples
         if self._tokens > MAX_PROMPT_TOKENS:

@@ -4,9 +4,8 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
 
-from kvguard.sglang.http.refusals import Refusal
+from kvguard.serving.refusals import Refusal
 
 _EMBEDDINGS = "they bypass the token ids that the cache and the page check go by"
 _ENCODER = "separate encoder servers are not guarded"
@@ -34,6 +33,7 @@ DROPPED = frozenset(
         "custom_labels",  # would give metrics unbounded labels
     }
 )
+"""Cleared without an error, since routers and client libraries send some of them unasked."""
 COMPUTED = frozenset({"multi_item_delimiter_indices", "token_indices_to_pool", "decision_layout"})
 """Offsets into a whole batch's hidden states. The scoring routes compute them; a client may not."""
 DISAGGREGATED = frozenset(
@@ -66,7 +66,7 @@ PASSED = frozenset(
 CLASSIFIED = frozenset(REFUSED) | DROPPED | COMPUTED | DISAGGREGATED | GUARDED | PASSED
 
 
-def screen(obj: Any, *, raw: bool, disaggregated: bool) -> None:
+def screen(obj: object, *, raw: bool, disaggregated: bool) -> None:
     """Raise Refusal for a field that cannot be guarded, and clear those that are dropped."""
     kind: type = type(obj)
     refused, dropped = _plan(kind, raw, disaggregated)
@@ -77,8 +77,8 @@ def screen(obj: Any, *, raw: bool, disaggregated: bool) -> None:
     values.update(dropped)
 
 
-def name_the_field(original: Callable[[Any], str | None], body: Any) -> str | None:
-    """`/generate` first checks its body against a schema, whose errors do not say which field is wrong."""
+def name_the_field(original: Callable[[object], str | None], body: object) -> str | None:
+    """`/generate` checks its body against a schema, whose errors name no field. Try each field alone."""
     if (error := original(body)) is None or not isinstance(body, dict):
         return error
     for name in sorted(CLASSIFIED & body.keys()):
@@ -95,6 +95,7 @@ def name_the_field(original: Callable[[Any], str | None], body: Any) -> str | No
 def _plan(
     kind: type, raw: bool, disaggregated: bool
 ) -> tuple[list[tuple[str, object, str]], dict[str, None]]:
+    """Return the refused fields, each with its default and the reason, and the fields to clear."""
     reasons = dict(REFUSED)
     if raw:
         reasons |= dict.fromkeys(COMPUTED, "only the scoring routes may set it")

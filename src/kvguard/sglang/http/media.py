@@ -1,10 +1,11 @@
-"""A request's media: screened as it is admitted, read before SGLang's processor, and identified after it."""
+"""A request's media: screened on arrival, read before SGLang's processor runs, and identified after it."""
 
 import dataclasses
 import io
 import pkgutil
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,13 +18,14 @@ from kvguard.serving.bounds import media
 from kvguard.serving.bounds.media import Allowed, Intake, MediaError
 from kvguard.serving.bounds.media_options import screen_options
 from kvguard.serving.fairness.threads import TenantThreads
+from kvguard.serving.refusals import Refusal
 from kvguard.sglang import placeholders
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.http import media_identity
-from kvguard.sglang.http.admission import Admission, _admission
+from kvguard.sglang.http.generate import GenerateCall, current_call
+from kvguard.sglang.http.objects import RequestInput
 from kvguard.sglang.http.ranges import check_token_ids
-from kvguard.sglang.http.refusals import Refusal
-from kvguard.sglang.scheduler.admission import open_ticket
+from kvguard.sglang.names import TICKET
 from kvguard.sglang.versions import IS_1_0
 
 _FIELDS = {"image_data": "image", "video_data": "video", "audio_data": "audio"}
@@ -31,26 +33,29 @@ _CONFIGS = ("mm_processor_kwargs", "images_config", "video_config")
 _TILES = ("min_dynamic_patch", "max_dynamic_patch", "image_max_dynamic_patch", "video_max_dynamic_patch")
 _MEDIA_IO = "sglang.srt.multimodal.media_io" if IS_1_0 else "sglang.srt.utils.common"
 
-_THREADS = TenantThreads("kvguard-media", total=128, each=16)
-_INTAKES: weakref.WeakKeyDictionary[Admission, Intake] = weakref.WeakKeyDictionary()
+_Change = Callable[[str, object], object]
+"""Takes a kind of media and a source, and returns the source to use in its place."""
+
+_THREADS = TenantThreads(ThreadPoolExecutor(128, "kvguard-media"), each=16)
+_INTAKES: weakref.WeakKeyDictionary[GenerateCall, Intake] = weakref.WeakKeyDictionary()
 _ALLOWED: ContextVar[Allowed] = ContextVar("kvguard_media_allowed", default="inline")
-"""A download that did not start here may fetch nothing."""
+"""Takes the policy's rule into SGLang's download. A download that kvguard did not start may fetch nothing."""
 
 
-def _init_req_state(original: Callable[..., Any], manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
-    admission = _admission()
-    if obj is admission.obj and admission.visit.tenant is not None:
-        allowed = admission.front.policy.limits.media
+def _init_req_state(original: Hook, manager: Any, obj: RequestInput, *args: Any, **kwargs: Any) -> Any:
+    call = current_call()
+    if obj is call.obj and call.context.tenant is not None:
+        allowed = call.tenancy.policy.limits.media
         try:
-            screen(obj, allowed, in_process=admission.visit.route is None)
+            screen(obj, allowed, in_process=call.context.route is None)
         except MediaError as error:
             raise Refusal("field_refused", str(error)) from None
         if manager.mm_processor is not None:
-            _INTAKES[admission] = _intake(allowed)
+            _INTAKES[call] = _intake(allowed)
     return original(manager, obj, *args, **kwargs)
 
 
-def screen(obj: Any, allowed: Allowed, *, in_process: bool) -> None:
+def screen(obj: RequestInput, allowed: Allowed, *, in_process: bool) -> None:
     """Check what can be checked without reading any media, before any prompt of a batch is sent."""
     for name in _CONFIGS:
         if (given := getattr(obj, name, None)) is not None:
@@ -79,9 +84,9 @@ def screen(obj: Any, allowed: Allowed, *, in_process: bool) -> None:
             _map_field(name, given if obj.is_single else given[: obj.batch_size], check)
 
 
-async def _tokenize_one_request(original: Callable[..., Any], manager: Any, obj: Any) -> Any:
-    admission = _admission()
-    intake, tenant = _INTAKES.get(admission), admission.visit.tenant
+async def _tokenize_one_request(original: Hook, manager: Any, obj: Any) -> Any:
+    call = current_call()
+    intake, tenant = _INTAKES.get(call), call.context.tenant
     if intake is None or tenant is None or not obj.contains_mm_input():
         return await original(manager, obj)
     given = {name: getattr(obj, name) for name in _FIELDS}
@@ -95,38 +100,41 @@ async def _tokenize_one_request(original: Callable[..., Any], manager: Any, obj:
             check_token_ids(tokenized.input_ids, manager.model_config.vocab_size)
             return tokenized
         placeholders.check_grids(tokenized.mm_inputs, manager.model_config.hf_config)
-        salt = open_ticket(admission.front.policy.keyring, tokenized).salt
+        salt = call.tenancy.policy.keyring.open_ticket(tokenized.sampling_params.custom_params[TICKET]).salt
         options = [getattr(obj, name, None) for name in (*_CONFIGS, *_TILES)]
         await _THREADS.run(tenant.name, lambda: media_identity.identify(tokenized.mm_inputs, salt, options))
-        admission.proceed()
+        call.raise_if_ended()
         return tokenized
     except MediaError as error:
         raise Refusal("field_refused", str(error)) from None
     except ValueError:
         raise
     except Exception as error:
-        # Processors meet a damaged file or a stray placeholder with whatever error comes first.
+        # For a damaged file or a stray placeholder, a processor may raise any kind of error.
         cause = f"this model cannot process these media with this prompt ({type(error).__name__})"
         raise Refusal("field_refused", cause) from error
     finally:
         vars(obj).update(given)
 
 
-def _take(name: str, items: Any, intake: Intake) -> Any:
+def _take(name: str, items: object, intake: Intake) -> object:
     if name == "video_data" and isinstance(items, list):
         # Within one prompt's videos, a list is a video given as its frames.
-        return [_map_field(name, item, intake.take, "image" * isinstance(item, list)) for item in items]
+        return [
+            _map_field(name, item, intake.take, "image" if isinstance(item, list) else "video")
+            for item in items
+        ]
     return _map_field(name, items, intake.take)
 
 
-def _map_field(name: str, items: Any, change: Callable[[str, Any], object], kind: str = "") -> Any:
+def _map_field(name: str, items: object, change: _Change, kind: str = "") -> object:
     try:
         return _map(kind or _FIELDS[name], items, change)
     except MediaError as error:
         raise MediaError(f"{name}: {error}") from None
 
 
-def _map(kind: str, item: Any, change: Callable[[str, Any], object]) -> Any:
+def _map(kind: str, item: object, change: _Change) -> Any:
     """Return a copy with each source changed. Nothing but a source and known options gets through."""
     if item is None:
         return None
@@ -164,7 +172,7 @@ def _intake(allowed: Allowed) -> Intake:
     return Intake(allowed, download)
 
 
-def _check_url(original: Callable[..., Any], url: str) -> Any:
+def _check_url(original: Hook, url: str) -> Any:
     """SGLang calls this before each request of a download, so also for each redirect."""
     if (allowed := _ALLOWED.get()) != "any" and "://" not in url:
         raise MediaError("a URL redirects to something that is no URL")
@@ -172,13 +180,13 @@ def _check_url(original: Callable[..., Any], url: str) -> Any:
     return original(url)
 
 
-def _decode_frames(original: Callable[..., Any], video: Any, indices: Any, *args: Any, **kwargs: Any) -> Any:
+def _decode_frames(original: Hook, video: Any, indices: Any, *args: Any, **kwargs: Any) -> Any:
     media.check_frames(len(indices), *video.frame_shape)
     return original(video, indices, *args, **kwargs)
 
 
 async def _create_transcription(
-    original: Callable[..., Any], serving: Any, audio_data: bytes, *args: Any, **kwargs: Any
+    original: Hook, serving: Any, audio_data: bytes, *args: Any, **kwargs: Any
 ) -> Any:
     """This route decodes its upload before it makes a request of it."""
     try:
@@ -188,10 +196,10 @@ async def _create_transcription(
     return await original(serving, audio_data, *args, **kwargs)
 
 
-def _read_image(original: Callable[..., Any], index: int, image: Any) -> Any:
+def _read_image(original: Hook, index: int, image: object) -> Any:
     """`/v1/systemone` reads its images before it makes a request of them."""
     state = pkgutil.resolve_name("sglang.srt.entrypoints.http_server:get_global_state")()
-    intake = _intake(state.tokenizer_manager.kvguard_front.policy.limits.media)
+    intake = _intake(state.tokenizer_manager.kvguard_tenancy.policy.limits.media)
     return original(index, _map("image", image, intake.take))
 
 

@@ -1,24 +1,52 @@
-"""A media item is known by its namespace, its content and its shape.
+"""A media item's identity is a hash of its namespace, its content and its shape.
 
-SGLang encodes items of equal identity once a batch, and derives from it the token ids that key their KV.
+SGLang encodes items of equal identity only once in a batch, and derives from the identity the token ids under
+which their KV is cached. So items that differ in any of the three must never have the same one.
 """
 
+import enum
 import hashlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
+from kvguard.sglang.hooks import Hook
 from kvguard.sglang.versions import IS_1_0
 
 
-def identify(media: Any, salt: str, options: object) -> None:
+class _Item(Protocol):
+    """`MultimodalDataItem`: one image, video or recording."""
+
+    modality: enum.Enum
+    identity: bytes | None
+    hash: int | None
+    feature: object
+    model_specific_data: dict[str, object]
+    offsets: list[tuple[int, int]] | None
+
+    def set_pad_value(self) -> None: ...
+
+    def set_identity(self, identity: bytes) -> None: ...
+
+
+class _Media(Protocol):
+    """A media processor's output for one prompt."""
+
+    mm_items: Sequence[_Item]
+    mrope_positions: torch.Tensor | None
+    padded_input_ids: list[int] | None
+
+    def build_padded_input_ids(self, ids: list[int], items: Sequence[_Item]) -> list[int]: ...
+
+
+def identify(media: _Media, salt: str, options: object) -> None:
     """Give each item of a processor's output its identity. This hashes features, so run it in a thread."""
     for item in media.mm_items:
         item.set_pad_value()
         spans = item.offsets or []
-        # Positions are relative, or an image would change with the text before it.
+        # Positions count from the item's start, so that its identity does not depend on the text before it.
         positions = media.mrope_positions
         layout = [
             end - start
@@ -35,21 +63,21 @@ def identify(media: Any, salt: str, options: object) -> None:
         media.padded_input_ids = media.build_padded_input_ids(media.padded_input_ids, media.mm_items)
 
 
-def prepare_for_transport(original: Callable[..., Any], processor: Any, items: Any, *args: Any) -> Any:
-    """A feature that is handed to the scheduler by CUDA IPC can be read only before that. 1.0 does so."""
+def prepare_for_transport(original: Hook, processor: Any, items: Sequence[_Item], *args: Any) -> Any:
+    """Hash each feature before CUDA IPC takes it out of this process's reach. SGLang 1.0 does so itself."""
     if not IS_1_0 and processor.use_cuda_ipc:
         for item in items:
             item.set_pad_value()
     return original(processor, items, *args)
 
 
-def _shape(feature: Any) -> object:
+def _shape(feature: object) -> object:
     if isinstance(feature, list | tuple):
         return [_shape(part) for part in feature]
     return tuple(getattr(feature, "shape", ()))
 
 
-def _parts(value: Any) -> Iterator[bytes]:
+def _parts(value: object) -> Iterator[bytes]:
     if isinstance(value, torch.Tensor):
         yield f"{value.dtype}{tuple(value.shape)}".encode()
         yield value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
@@ -65,5 +93,5 @@ def _parts(value: Any) -> Iterator[bytes]:
     elif isinstance(value, str | bytes | int | float | None):
         yield ascii(value).encode()
     else:
-        # A handle of a transport or a decoder, which differs at each sending of the same item.
+        # Any other object is a transport's or a decoder's handle, which differs each time an item is sent.
         yield type(value).__name__.encode()

@@ -9,25 +9,28 @@ import functools
 import json
 from array import array
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from kvguard.serving.bounds.prompts import MAX_SEQUENCES
 from kvguard.serving.bounds.values import FLAG, Rule, choice, listed, mapping, number, optional, text, whole
-from kvguard.sglang.http.refusals import Refusal
+from kvguard.serving.refusals import Refusal
+from kvguard.sglang.http.objects import Options, RequestInput
 from kvguard.sglang.versions import IS_1_0
+
+T = TypeVar("T")
 
 MAX_CUSTOM_PARAMS_BYTES = 65536
 
 _INT32 = 2**31 - 1
 _INT64 = 2**63 - 1
-# Logits are float32. They stay finite when biased by this, or divided by the lowest repetition penalty, and
+# Logits are float32. They stay finite when biased by `_LARGEST`, or divided by `_LOWEST_PENALTY`, and
 # then divided by SGLang's lowest temperature, 1e-6.
 _LARGEST = 1e30
 _LOWEST_PENALTY = 1e-20
 
 _NAME = text(1024)
 _ID = Rule(Any, "text").then(lambda value: value if isinstance(value, str) else _wrong())
-"""Only ever hashed, so any text will do. Its length is checked where it is hashed."""
+"""Any text, even with lone surrogates. An id's length is checked where it is hashed."""
 _FLAGS = """
     stream background log_metrics no_logs require_reasoning use_audio_in_video is_cross_encoder_request
     return_text_in_logprobs return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs
@@ -53,7 +56,7 @@ def _wrong() -> None:
     raise ValueError
 
 
-def _small_json(params: dict[str, Any]) -> dict[str, Any]:
+def _small_json(params: Options) -> Options:
     """Only SGLang's own keys are read, since custom logit processors are refused."""
     if len(json.dumps(params, default=str)) > MAX_CUSTOM_PARAMS_BYTES:
         raise ValueError
@@ -145,7 +148,7 @@ class Ranges:
             **dict.fromkeys(("replace", "drop_previous_output", *["share_history"] * IS_1_0), FLAG),
         }
 
-    def check(self, obj: Any) -> int:
+    def check(self, obj: RequestInput) -> int:
         """Raise Refusal, naming the field, or put `obj`'s values in their plain types.
 
         Returns the number of sequences that it asks for.
@@ -162,7 +165,7 @@ class Ranges:
         if samples > 1:  # SGLang makes a batch of it
             prompts = prompts or 1
         if values.get("return_logprob") in (None, False) and "return_logprob" in values:
-            # They mean nothing to this request, but a batch would still act on them for a neighbour's sake.
+            # This request wants no logprobs, but SGLang would act on these if a neighbour in its batch did.
             values.update(top_logprobs_num=None, logprob_start_len=None)
         kind: type = type(obj)
         for name, default in _defaults(kind):
@@ -183,10 +186,10 @@ class Ranges:
         if (ids := values.get("token_ids_logprob")) and not isinstance(ids[0], int):
             _one_each("token_ids_logprob", ids, prompts)
         if (params := values.get("session_params")) is not None:
-            obj.session_params = _read_object("session_params", self.session, params)
+            values["session_params"] = _read_object("session_params", self.session, params)
         return sequences
 
-    def _check_sampling(self, obj: Any, prompts: int | None) -> int:
+    def _check_sampling(self, obj: RequestInput, prompts: int | None) -> int:
         """Returns `n`."""
         given = obj.sampling_params
         if given is None:
@@ -199,7 +202,7 @@ class Ranges:
             checked = [obj.sampling_params]
         return max(int(params.get("n", 1)) for params in checked)
 
-    def _read_sampling(self, params: object) -> dict[str, Any]:
+    def _read_sampling(self, params: object) -> Options:
         checked = _read_object("sampling_params", self.sampling, params)
         if checked.get("n", 1) is None:
             del checked["n"]
@@ -226,7 +229,7 @@ def _as_array(prompt: Any) -> "array[int]":
     return prompt if isinstance(prompt, array) else array("q", prompt)
 
 
-def _count_prompts(obj: Any) -> int | None:
+def _count_prompts(obj: RequestInput) -> int | None:
     """Return the size of a batch, or None for a single prompt."""
     given, ids = obj.text, obj.input_ids
     counts = set()
@@ -236,8 +239,10 @@ def _count_prompts(obj: Any) -> int | None:
         counts.add(len(ids) if isinstance(ids, list) and ids and isinstance(ids[0], list) else None)
     if not counts:  # an embedding of media alone
         media = obj.image_data or obj.video_data or obj.audio_data
-        nested = isinstance(media, list) and all(isinstance(item, list) for item in media)
-        counts.add(len(media) if nested else None)
+        if isinstance(media, list) and all(isinstance(item, list) for item in media):
+            counts.add(len(media))
+        else:
+            counts.add(None)
     if len(counts) > 1:
         raise _refused("text and input_ids hold different numbers of prompts")
     if (count := counts.pop()) == 0:
@@ -254,12 +259,12 @@ _PROMPT = Rule(optional(text(_INT64)).annotation, "a prompt in valid Unicode, or
 """An item of a batch may hold media alone."""
 
 
-def _samples_of_one(given: list[Any]) -> int | None:
+def _samples_of_one(given: list[Options]) -> int | None:
     """With `n` above 1, a single prompt counts as a batch of one."""
     return 1 if given and isinstance(given[0], dict) and given[0].get("n") not in (None, 1) else None
 
 
-def _one_each(name: str, values: list[Any], prompts: int | None) -> list[Any]:
+def _one_each(name: str, values: list[T], prompts: int | None) -> list[T]:
     if prompts is None:
         raise _refused(f"{name} can be a list only for a batch of prompts")
     if not prompts <= len(values) <= MAX_SEQUENCES:
@@ -277,7 +282,7 @@ def _read(name: str, rule: Rule, value: object) -> Any:
         raise _refused(f"{name} must be {rule.wants}") from None
 
 
-def _read_object(name: str, rules: Mapping[str, Rule], given: object) -> dict[str, Any]:
+def _read_object(name: str, rules: Mapping[str, Rule], given: object) -> Options:
     if not isinstance(given, dict):
         raise _refused(f"{name} must be an object")
     checked = {}

@@ -1,73 +1,79 @@
-"""Rendering and tokenizing: no more of a prompt than the model could take, and not on the event loop."""
+"""Rendering and tokenizing (G12): no more of a prompt than could fit, and a large one off the event loop."""
 
 import base64
 import copy
 import functools
 import zlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol
 
 from pydantic import BaseModel
 from starlette.responses import Response
 
 from kvguard.serving.bounds.prompts import PromptError
+from kvguard.serving.fairness import large_requests
+from kvguard.serving.identity.context import tenant_context
+from kvguard.serving.refusals import Refusal
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.http import threads
-from kvguard.sglang.http.identity import tenant_visit
-from kvguard.sglang.http.refusals import Refusal
 
 
-def fit(tokenizer: Any, text: Any) -> Any:
-    """For a text, a batch or pairs, as the template rendered them. Raises Refusal."""
-    if (visit := tenant_visit()) is None or visit.prompt_limit is None:
+class _Tokenizer(Protocol):
+    def encode(self, text: str) -> Sequence[int]: ...
+
+
+def fit(tokenizer: _Tokenizer, text: object) -> object:
+    """Refuse a rendered text that is far too long, or cut it if the request truncates. Also for lists."""
+    if (context := tenant_context()) is None or context.prompt_limit is None:
         return text
     if isinstance(text, list) and text and not isinstance(text[0], int):
         return [fit(tokenizer, item) for item in text]
     if not isinstance(text, str):
         return text
     try:
-        return visit.prompt_limit.fit(text, lambda piece: len(tokenizer.encode(piece)))
+        return context.prompt_limit.fit(text, lambda piece: len(tokenizer.encode(piece)))
     except PromptError as error:
         raise Refusal("too_large", str(error), 400) from None
 
 
-def _encode(original: Hook, tokenizer: Any, text: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _encode(original: Hook, tokenizer: _Tokenizer, text: object = None, *args: Any, **kwargs: Any) -> Any:
     return original(tokenizer, fit(tokenizer, text), *args, **kwargs)
 
 
-def _encode_segments(original: Hook, tokenizer: Any, segments: Any, *args: Any, **kwargs: Any) -> Any:
+def _encode_segments(
+    original: Hook, tokenizer: _Tokenizer, segments: list[str], *args: Any, **kwargs: Any
+) -> Any:
     whole = "".join(segments)
     fitted = fit(tokenizer, whole)
-    return original(tokenizer, segments if len(fitted) == len(whole) else [fitted], *args, **kwargs)
+    return original(tokenizer, segments if fitted == whole else [fitted], *args, **kwargs)
 
 
-def _decode_reasoning(original: Hook, blob: Any) -> Any:
+def _decode_reasoning(original: Hook, blob: object) -> Any:
     """A client hands back its earlier reasoning compressed, and zlib expands up to a thousandfold."""
-    if (visit := tenant_visit()) is not None and isinstance(blob, str):
+    if (context := tenant_context()) is not None and isinstance(blob, str):
         from sglang.srt.entrypoints.openai.responses_adapters import _REASONING_STATE_PREFIX
 
         try:
             packed = base64.urlsafe_b64decode(blob.removeprefix(_REASONING_STATE_PREFIX))
-            visit.bytes_left -= len(zlib.decompressobj().decompress(packed, max(visit.bytes_left, 0) + 1))
+            context.bytes_left -= len(zlib.decompressobj().decompress(packed, max(context.bytes_left, 0) + 1))
         except (ValueError, zlib.error):
             return None
-        if visit.bytes_left < 0:
+        if context.bytes_left < 0:
             raise Refusal("too_large", "encrypted_content expands to more than the model's context", 400)
     return original(blob)
 
 
 async def _begin_in_thread(original: Hook, *args: Any, **kwargs: Any) -> Any:
-    """For handlers that await nothing before `generate_request`."""
+    """Run a large request's handler in a thread. It must await nothing before `generate_request`."""
     handling = original(*args, **kwargs)
-    return await (threads.begin_in_thread(handling) if threads.needs_thread() else handling)
+    return await (large_requests.begin_in_thread(handling) if large_requests.needs_thread() else handling)
 
 
 async def _tokenize(original: Hook, *args: Any, **kwargs: Any) -> Any:
-    """FastAPI would write the reply on the loop, token by token."""
+    """A large reply is serialized in the thread too. FastAPI would do it on the event loop."""
 
     async def written() -> Any:
         reply = await original(*args, **kwargs)
-        if threads.is_in_thread() and isinstance(reply, BaseModel):
+        if large_requests.is_in_thread() and isinstance(reply, BaseModel):
             return Response(reply.model_dump_json(), media_type="application/json")
         return reply
 
@@ -75,16 +81,19 @@ async def _tokenize(original: Hook, *args: Any, **kwargs: Any) -> Any:
 
 
 async def tokenize_texts(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> Any:
-    if threads.needs_thread() and manager.async_dynamic_batch_tokenizer is not None:
-        # That one has a single thread for all tenants, and needs the event loop.
+    if large_requests.needs_thread() and manager.async_dynamic_batch_tokenizer is not None:
+        # SGLang's batching tokenizer has a single thread for all tenants, and needs the event loop.
         manager = copy.copy(manager)
         manager.async_dynamic_batch_tokenizer = None
     return await _begin_in_thread(original, manager, *args, **kwargs)
 
 
-async def _handle_request(original: Hook, serving: Any, request: Any, raw_request: Any) -> Any:
-    """SGLang checks tools' schemas on the loop, and renders in a thread that knows no tenant."""
-    if threads.needs_thread():
+async def _handle_request(original: Hook, serving: Any, request: object, raw_request: object) -> Any:
+    """Validate and render a large request ahead of SGLang, in one of its tenant's threads.
+
+    SGLang would check tools' schemas on the event loop, and render in a thread with no limit for a tenant.
+    """
+    if large_requests.needs_thread():
         prepared = copy.copy(serving)
 
         def prepare() -> None:
@@ -93,13 +102,13 @@ async def _handle_request(original: Hook, serving: Any, request: Any, raw_reques
                 convert = serving._convert_to_internal_request
                 prepared._convert_to_internal_request = _outcome(convert, request, raw_request)
 
-        await threads.in_thread(functools.partial(_outcome, prepare))
+        await large_requests.in_thread(functools.partial(_outcome, prepare))
         serving = prepared
     return await original(serving, request, raw_request)
 
 
-def _outcome(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-    """Call it now. What is returned gives its result, or raises its error."""
+def _outcome(function: Callable[..., object], *args: object) -> Callable[..., object]:
+    """Call `function` now. Return a stand-in for it, which gives that result or raises that error."""
     try:
         result = function(*args)
     except Exception as error:
@@ -107,7 +116,7 @@ def _outcome(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     return lambda *_: result
 
 
-def _raise(error: Exception, *_: Any) -> None:
+def _raise(error: Exception, *_: object) -> NoReturn:
     raise error
 
 

@@ -3,15 +3,17 @@
 Pydantic reports every wrong item of a list, once for each member of a union, and quotes the input in each.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 from pydantic_core import SchemaValidator
 
+from kvguard.serving.identity.context import tenant_context
 from kvguard.serving.text import shorten
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.http.identity import tenant_visit
 
 MAX_ERRORS = 10
 
@@ -21,7 +23,7 @@ _NOT_SCHEMAS = ("default", "metadata", "serialization", "config")
 
 
 class _Validator:
-    """Unknown fields are all reported even so, and listing them costs more than finding them."""
+    """Replaces a very long list of errors by their number. `fail_fast` does not cover unknown fields."""
 
     def __init__(self, inner: SchemaValidator) -> None:
         self._inner = inner
@@ -39,9 +41,9 @@ class _Validator:
         raise RequestValidationError([{"type": "value_error", "loc": ("body",), "msg": message}])
 
 
-def stop_at_first_errors(app: Any) -> None:
+def stop_at_first_errors(app: FastAPI) -> None:
     """Have each collection in a body's schema end at its first wrong item. Valid bodies read the same."""
-    done: set[Any] = set()
+    done: set[type] = set()
     for route in app.routes:
         for field in route.dependant.body_params if hasattr(route, "dependant") else ():
             adapter, kind = field._type_adapter, field.field_info.annotation
@@ -55,9 +57,9 @@ def stop_at_first_errors(app: Any) -> None:
                 kind.__pydantic_validator__ = own
 
 
-def _fail_fast(schema: Any) -> SchemaValidator:
-    def changed(node: Any) -> Any:
-        if type(node) in (list, tuple):
+def _fail_fast(schema: object) -> SchemaValidator:
+    def changed(node: object) -> Any:
+        if type(node) is list or type(node) is tuple:
             return type(node)(map(changed, node))
         if not isinstance(node, dict):
             return node
@@ -68,9 +70,10 @@ def _fail_fast(schema: Any) -> SchemaValidator:
     return SchemaValidator(changed(schema), _use_prebuilt=False)
 
 
-def init_error(original: Hook, error: Any, errors: Any, **context: Any) -> None:
-    if tenant_visit() is None:
-        original(error, errors, **context)
+def init_error(original: Hook, error: object, errors: Sequence[dict[str, Any]], **details: Any) -> None:
+    """A tenant's error lists only the first faults, and does not quote the body."""
+    if tenant_context() is None:
+        original(error, errors, **details)
     else:
         original(error, [_brief(found) for found in errors[:MAX_ERRORS]])
 
@@ -81,9 +84,9 @@ def _brief(error: dict[str, Any]) -> dict[str, Any]:
 
 
 async def parsed_json(original: Hook, request: Any) -> Any:
-    """The door has parsed the body."""
-    if (visit := tenant_visit()) is not None and visit.document is not None:
-        request._json, visit.document = visit.document, None
+    """Hand the route the body that the middleware has already parsed."""
+    if (context := tenant_context()) is not None and context.document is not None:
+        request._json, context.document = context.document, None
     return await original(request)
 
 

@@ -16,7 +16,6 @@ from kvguard.policy.reading import collector_paused
 from kvguard.serving.bounds.patterns import Pattern, PatternError
 from kvguard.serving.fairness.allowance import Allowance
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.http.patterns import HOOKS as FRONT_HOOKS
 from kvguard.sglang.versions import IS_1_0
 
 REQ = f"sglang.srt.managers.{'req' if IS_1_0 else 'schedule_batch'}.Req"
@@ -106,7 +105,7 @@ def _check_str_based_finish(original: Hook, req: Any, *args: Any, **kwargs: Any)
     return _patterns.check(req, lambda: original(req, *args, **kwargs))
 
 
-HOOKS: dict[str, Hook] = FRONT_HOOKS | {
+HOOKS: dict[str, Hook] = {
     "sglang.srt.managers.scheduler.Scheduler.__init__": _init_scheduler,
     f"{REQ}._check_str_based_finish": _check_str_based_finish,
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from kvguard.sglang.http.routes import ROUTES
+from kvguard.serving.routes import ROUTES
 from kvguard.testing.fuzz.edges import IMAGE_MARKER, OWN, Schema, Strategy, Values, images, mostly, sentences
 
 MODEL = "fuzzed"

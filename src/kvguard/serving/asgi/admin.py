@@ -1,26 +1,24 @@
-"""The operator's routes: status, metrics and purge. The door has checked the key."""
+"""The operator's routes: status, metrics and purge. The middleware has checked the key."""
 
 import asyncio
 import contextlib
 import json
 from importlib.metadata import version
-from typing import Any
 
-from sglang.version import __version__ as sglang_version
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvguard.errors import IdentityError
 from kvguard.policy import Tenant
 from kvguard.policy.values import compose
-from kvguard.sglang import control
-from kvguard.sglang.http.metrics import Readings, render
-from kvguard.sglang.http.refusals import Refusal
-from kvguard.sglang.http.reloading import Reloader
-from kvguard.sglang.http.reply import respond
-from kvguard.sglang.http.routes import Route
-from kvguard.sglang.http.state import Front
-from kvguard.sglang.http.usage import UNLISTED
+from kvguard.serving.asgi.metrics import Readings, render
+from kvguard.serving.asgi.reply import respond
+from kvguard.serving.engine import Replies, Server
+from kvguard.serving.refusals import Refusal
+from kvguard.serving.reloading import Reloader
+from kvguard.serving.routes import Route
+from kvguard.serving.tenancy import Tenancy
+from kvguard.serving.usage import UNLISTED
 
 FORMAT = 1
 STATUS_SECONDS = 3.0
@@ -35,12 +33,14 @@ _USAGE = ("requests", "running", "prompt_tokens", "cached_tokens")
 
 
 class Admin:
-    def __init__(self, inner: ASGIApp, front: Front, reloader: Reloader) -> None:
-        self._inner, self._front, self._reloader = inner, front, reloader
-        self._asking: asyncio.Task[list[dict[str, Any]]] | None = None
-        self._replicas: list[dict[str, Any]] = []
+    def __init__(self, inner: ASGIApp, tenancy: Tenancy, reloader: Reloader, server: Server) -> None:
+        self._inner, self._tenancy, self._reloader = inner, tenancy, reloader
+        self._server = server
+        self._asking: asyncio.Task[Replies] | None = None
+        self._replicas: Replies = []
 
     async def serve(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer kvguard's own routes, and pass the others on to the app."""
         try:
             if route.path not in _METHODS:
                 await self._inner(scope, receive, send)
@@ -50,7 +50,8 @@ class Admin:
                 stock = await self._stock_metrics(scope, receive)
                 await respond(send, 200, _PROMETHEUS, stock + render(await self._read()))
             elif route.path == "/kvguard/status":
-                await respond(send, 200, _JSON, json.dumps(_status(await self._read())).encode())
+                status = _status(await self._read(), self._server)
+                await respond(send, 200, _JSON, json.dumps(status).encode())
             else:
                 receipt = await self._purge(await Request(scope, receive).body())
                 await respond(send, 200, _JSON, json.dumps(receipt).encode())
@@ -58,19 +59,22 @@ class Admin:
             await respond(send, refusal.status_code, refusal.headers(), refusal.body("native"))
 
     async def _read(self) -> Readings:
-        """Scrapes share one question, so they do not pile up behind a stuck scheduler."""
+        """Concurrent scrapes share one status command, so they do not pile up behind a stuck scheduler."""
         if self._asking is None or self._asking.done():
-            self._asking = self._reloader.spawn(control.status(self._front.manager))
+            self._asking = self._reloader.spawn(self._tenancy.schedulers.status())
         asking = self._asking
         await asyncio.wait([asking], timeout=STATUS_SECONDS)
         if active := asking.done() and asking.exception() is None and bool(asking.result()):
             self._replicas = asking.result()
-        front, reloader = self._front, self._reloader
-        counts, tightened = front.usage.total(), reloader.watcher.tightened
-        return Readings(front.policy, counts, self._replicas, active, reloader.error, tightened)
+        tenancy, reloader = self._tenancy, self._reloader
+        counts, tightened = tenancy.usage.total(), reloader.watcher.tightened
+        return Readings(tenancy.policy, counts, self._replicas, active, reloader.error, tightened)
 
     async def _stock_metrics(self, scope: Scope, receive: Receive) -> bytes:
-        """Empty without --enable-metrics. With no headers it comes as plain text, which ours can follow."""
+        """SGLang's own metrics, which are empty without --enable-metrics.
+
+        The client's headers are left out, so that they come as uncompressed text to which ours can be added.
+        """
         messages: list[Message] = []
 
         async def keep(message: Message) -> None:
@@ -81,22 +85,22 @@ class Admin:
             b"".join(part.get("body", b"") for part in messages[1:]) if messages[0]["status"] == 200 else b""
         )
 
-    async def _purge(self, body: bytes) -> dict[str, Any]:
-        front = self._front
+    async def _purge(self, body: bytes) -> dict[str, object]:
+        tenancy = self._tenancy
         kind, name = _read_purge(body)
         shares, tenants = self._find(kind, name)
         share = shares[0]
-        front.erase([tenant.identity for tenant in tenants])
-        purging = self._reloader.spawn(control.purge(front.manager, shares))
+        tenancy.erase([tenant.identity for tenant in tenants])
+        purging = self._reloader.spawn(tenancy.schedulers.purge(shares))
         await asyncio.wait([purging], timeout=PURGE_SECONDS)
-        front.usage.events.write("purge", **{kind: name}, share=share, confirmed=purging.done())
+        tenancy.usage.events.write("purge", **{kind: name}, share=share, confirmed=purging.done())
         if not purging.done():
             raise Refusal("aborted", "the schedulers have not confirmed the purge; repeat it", 504)
         return {
             "version": FORMAT,
             kind: name,
             "share": share,
-            "cache_shared_by": front.policy.members(share),
+            "cache_shared_by": tenancy.policy.members(share),
             "front": {
                 "tenants": list(dict.fromkeys(tenant.name for tenant in tenants)),
                 "ended": ["running requests"],
@@ -111,8 +115,8 @@ class Admin:
         }
 
     def _find(self, kind: str, name: str) -> tuple[list[str], list[Tenant]]:
-        """What goes by this name in the policy, and then what is still kept of any that has left it."""
-        policy, name = self._front.policy, compose(name)
+        """The shares and tenants of this name: those in the policy, then removed ones not yet erased."""
+        policy, name = self._tenancy.policy, compose(name)
         shares, tenants = self._reloader.watcher.departures.kept_for(kind, name)
         if kind == "group" and name in policy.groups:
             shares.insert(0, policy.groups[name])
@@ -136,10 +140,10 @@ def _read_purge(body: bytes) -> tuple[str, str]:
     return kind, name
 
 
-def _status(readings: Readings) -> dict[str, Any]:
+def _status(readings: Readings, server: Server) -> dict[str, object]:
     policy, counts, cached = readings.policy, readings.counts, readings.merged("cached_tokens")
     few = len(policy.tenants) <= MAX_IDLE_TENANTS
-    tenants: dict[str, dict[str, Any]] = {
+    tenants: dict[str, dict[str, object]] = {
         name: {
             "suspended": tenant.suspended,
             "group": tenant.group,
@@ -155,7 +159,7 @@ def _status(readings: Readings) -> dict[str, Any]:
     return {
         "version": FORMAT,
         "kvguard": version("kvguard"),
-        "sglang": sglang_version,
+        "sglang": server.version,
         "active": readings.active,
         "policy": {
             "fingerprint": policy.fingerprint,

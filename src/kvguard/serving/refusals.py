@@ -2,7 +2,7 @@
 
 import json
 from http import HTTPStatus
-from typing import Any, Literal
+from typing import Literal
 
 from kvguard.errors import IdentityError
 from kvguard.policy import Tenant
@@ -45,12 +45,18 @@ _TYPES = {
 class Refusal(IdentityError, ValueError):
     """The message goes to the client. It is a ValueError because SGLang's routes clean up after those."""
 
-    def __init__(self, reason: str, message: str, status: int | None = None) -> None:
+    def __init__(
+        self, reason: str, message: str, status: int | None = None, tenant: Tenant | None = None
+    ) -> None:
         super().__init__(message)
         self.reason = reason
         self.status_code = int(status or STATUSES[reason])
-        self.tenant: Tenant | None = None
+        self.tenant = tenant
         """For the event log, where the tenant was known before it was refused."""
+
+    def copy(self) -> "Refusal":
+        """For keeping or raising again. A traceback would keep every frame of the request alive."""
+        return Refusal(self.reason, str(self), self.status_code)
 
     def headers(self) -> list[tuple[bytes, bytes]]:
         headers = list(JSON_HEADERS)
@@ -71,7 +77,7 @@ class Refusal(IdentityError, ValueError):
         return json.dumps(shapes.get(dialect, {"error": error})).encode()
 
     def event(self, dialect: Dialect) -> bytes:
-        """The end of a stream that has begun."""
+        """The last event of a stream whose status has already been sent."""
         if dialect == "ollama":
             return self.body(dialect) + b"\n"
         if dialect == "anthropic":
@@ -82,7 +88,7 @@ class Refusal(IdentityError, ValueError):
             return b"event: error\ndata: %b\n\n" % json.dumps(event).encode()
         return b"data: %b\n\ndata: [DONE]\n\n" % self.body("native")
 
-    def _error(self) -> dict[str, Any]:
+    def _error(self) -> dict[str, object]:
         kind = _TYPES.get(
             self.status_code, "api_error" if self.status_code >= 500 else "invalid_request_error"
         )
@@ -97,6 +103,6 @@ def route_closed() -> Refusal:
     return Refusal("route_closed", "this key may not use this route")
 
 
-def tenant_refused() -> Refusal:
+def tenant_refused(tenant: Tenant | None = None) -> Refusal:
     """The same for a suspended tenant and for one that does not exist."""
-    return Refusal("tenant_refused", "this tenant may not use this server")
+    return Refusal("tenant_refused", "this tenant may not use this server", tenant=tenant)

@@ -1,6 +1,7 @@
 """What the tokenizer workers of one server share, through a private folder.
 
-Locks on bytes of one file count running requests, so the kernel gives back what a dead worker held.
+Each running sequence holds a lock on one byte of a shared file. If a worker dies, the operating system
+releases its locks, so its tenants get their places back.
 """
 
 import atexit
@@ -10,9 +11,9 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 FOLDER_VARIABLE = "KVGUARD_WORKER_FOLDER"
 
@@ -35,11 +36,12 @@ class Peers:
 
     @classmethod
     def join(cls) -> Self | None:
-        """None where there is one worker."""
+        """Return None if the server has only one worker."""
         folder = os.environ.get(FOLDER_VARIABLE)
         return cls(Path(folder)) if folder else None
 
     def lock(self, offset: int) -> bool:
+        """Take the lock on this byte, unless this worker or another holds it."""
         if offset in self._held:
             return False
         try:
@@ -65,15 +67,16 @@ class Peers:
         self._read_to = size - len(partial)
         return {one for sender, purged in map(json.loads, lines) if sender != self._name for one in purged}
 
-    def publish_counts(self, counts: object) -> None:
+    def publish_counts(self, counts: Mapping[tuple[str, str], int]) -> None:
         draft = self._folder / f"draft-{self._name}"
-        draft.write_text(json.dumps(counts))
+        draft.write_text(json.dumps([[*key, count] for key, count in counts.items()]))
         draft.replace(self._folder / f"counts-{self._name}")
 
-    def counts(self) -> Iterator[Any]:
-        """What each worker last published, dead ones too, so that no counter falls."""
+    def counts(self) -> Iterator[tuple[str, str, int]]:
+        """Each worker's last counts, as name, label and count. Dead workers' stay, so no counter falls."""
         for path in self._folder.glob("counts-*"):
-            yield json.loads(path.read_text())
+            yield from json.loads(path.read_text())
 
     def marker(self, name: str) -> Path:
+        """A file whose existence every worker can see."""
         return self._folder / f"marker-{name}"

@@ -1,13 +1,13 @@
-"""kvguard's Prometheus metrics, built at each scrape from the front's counts and the schedulers' replies."""
+"""kvguard's Prometheus metrics, built at each scrape from the usage counts and the schedulers' replies."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from kvguard.policy import Policy
-from kvguard.sglang.http.refusals import STATUSES
-from kvguard.sglang.http.usage import UNLISTED, Counts
+from kvguard.serving.engine import Replies
+from kvguard.serving.refusals import STATUSES
+from kvguard.serving.usage import UNLISTED, Counts
 
 RETIRED = "(retired)"
 
@@ -16,13 +16,13 @@ RETIRED = "(retired)"
 class Readings:
     policy: Policy
     counts: Counts
-    replicas: list[dict[str, Any]]
+    replicas: Replies
     """The schedulers' last replies."""
     active: bool
     """Whether those replies are fresh."""
     reload_error: str | None
     tightened: bool = False
-    """Whether part of a file that was not taken whole is in force."""
+    """Whether the file on disk was refused, yet what it tightens is in force."""
 
     def counted(self, name: str) -> dict[str, int]:
         return {label: count for (what, label), count in self.counts.items() if what == name}
@@ -74,7 +74,7 @@ def _series(readings: Readings) -> Iterator[tuple[str, str, str, Mapping[str, fl
     yield "running_requests", "Sequences running or queued", "tenant", counted("running")
     yield "prompt_tokens_total", "Prompt tokens of finished requests", "tenant", counted("prompt_tokens")
     yield "cached_tokens_total", "Prompt tokens that hit the cache", "tenant", counted("cached_tokens")
-    # Zeros, since Prometheus sees no increase in a series that first appears at 1.
+    # Every reason starts at zero, since Prometheus sees no increase in a series that first appears at 1.
     yield (
         "refusals_total",
         "Requests refused or ended",

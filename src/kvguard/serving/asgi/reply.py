@@ -1,4 +1,4 @@
-"""The way out of an HTTP request. Once a visit is refused, the client gets the refusal and nothing else."""
+"""The reply to an HTTP request. Once the request is refused, the client gets the refusal and nothing else."""
 
 import asyncio
 import json
@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from starlette.types import Message, Send
 
+from kvguard.serving.identity.context import RequestContext
+from kvguard.serving.refusals import Dialect, Refusal
 from kvguard.serving.text import shorten
-from kvguard.sglang.http.identity import Visit
-from kvguard.sglang.http.refusals import Dialect, Refusal
 
 
 async def respond(send: Send, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> None:
@@ -18,19 +18,24 @@ async def respond(send: Send, status: int, headers: list[tuple[bytes, bytes]], b
 
 
 class Reply:
-    __slots__ = ("_begun", "_dialect", "_head", "_over", "_record", "_send", "_visit", "ending", "failure")
+    """Stands between a route and the connection, as the route's ASGI `send`."""
 
-    def __init__(self, send: Send, visit: Visit, dialect: Dialect, record: Callable[[Refusal], None]) -> None:
-        self._send, self._visit, self._dialect, self._record = send, visit, dialect, record
+    __slots__ = ("_begun", "_context", "_dialect", "_head", "_over", "_record", "_send", "ending", "failure")
+
+    def __init__(
+        self, send: Send, context: RequestContext, dialect: Dialect, record: Callable[[Refusal], None]
+    ) -> None:
+        self._send, self._context, self._dialect, self._record = send, context, dialect, record
         self._head: Message | None = None
         self._begun = self._over = False
         self.ending: asyncio.Future[None] | None = None
+        """The sending of the refusal, once it has begun."""
         self.failure: bytes | None = None
-        """The body of a 500 that was held back, because the request itself must have caused it."""
+        """The body of a 500 that came before the scheduler got the request. The client gets a 400 instead."""
 
     async def send(self, message: Message) -> None:
-        if self._visit.refusal is not None:
-            self.hang_up()
+        if self._context.refusal is not None:
+            self.send_refusal()
         elif message["type"] == "http.response.start":
             # Held until there is a body: some routes send 200 before they have looked at the request.
             self._head = message
@@ -44,14 +49,14 @@ class Reply:
             if self.ending is None:
                 await self._send(message)
 
-    def hang_up(self) -> None:
-        if not self._over and (refusal := self._visit.refusal) is not None:
+    def send_refusal(self) -> None:
+        if not self._over and (refusal := self._context.refusal) is not None:
             self._over = True
             self._record(refusal)
             self.ending = asyncio.ensure_future(self._refuse(refusal))
 
     def _is_own_fault(self) -> bool:
-        return self._visit.tenant is not None and not self._visit.dispatched
+        return self._context.tenant is not None and not self._context.dispatched
 
     async def _refuse(self, refusal: Refusal) -> None:
         if self._begun:
@@ -61,9 +66,9 @@ class Reply:
 
 
 def malformed(cause: Exception | bytes) -> Refusal:
-    """From what a route raised, or from the body of its 500, before anything reached the scheduler."""
+    """The refusal for a route's error, or the body of its 500, before anything reached the scheduler."""
     if isinstance(cause, Refusal):
-        return Refusal(cause.reason, str(cause), cause.status_code)
+        return cause.copy()
     if isinstance(cause, Exception):
         # An OSError's message names the server's files.
         reason = type(cause).__name__ + ("" if isinstance(cause, OSError) else f": {cause}")

@@ -1,11 +1,14 @@
 """The headers that say who is calling. Whatever could be read in two ways is refused."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvguard.sglang.http.refusals import Refusal
+from kvguard.serving.refusals import Refusal
 
 MAX_HEADER_BYTES = 16384
+
+RawHeaders = Sequence[tuple[bytes, bytes]]
+"""As ASGI gives them, with the names in lower case."""
 
 _NAMES = {
     b"authorization": "Authorization",
@@ -24,13 +27,13 @@ class Credentials:
     """The `x-api-key`, where it differs from the bearer token."""
 
 
-def read_credentials(headers: Iterable[tuple[bytes, bytes]]) -> Credentials:
-    """Read ASGI headers, whose names are in lower case. Raises Refusal, which never repeats a value."""
+def read_credentials(headers: RawHeaders) -> Credentials:
+    """Raises Refusal, whose message never repeats a header's value."""
     found: dict[str, str] = {}
     for raw_name, value in headers:
         if (name := _NAMES.get(raw_name)) is None:
             continue
-        # A proxy that appends its own header must not lose to the one that the client sent.
+        # If a proxy appends its own header, the one that the client sent must not win.
         if name in found:
             raise Refusal("bad_header", f"{name} was sent more than once")
         if len(value) > MAX_HEADER_BYTES:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from kvguard.sglang.http.refusals import Dialect
+from kvguard.serving.refusals import Dialect
 
 Access = Literal["anyone", "tenant", "metrics", "admin", "nobody"]
 
@@ -13,7 +13,7 @@ Access = Literal["anyone", "tenant", "metrics", "admin", "nobody"]
 @dataclass(frozen=True, slots=True)
 class Route:
     path: str
-    """As SGLang declares it, so it never holds a client's text."""
+    """As SGLang declares it, with `{placeholders}`. It never holds a client's text, so it may be logged."""
     access: Access
     dialect: Dialect = "native"
     runs_model: bool = False
@@ -22,16 +22,19 @@ class Route:
     aborts: bool = False
     """It hands a client's id to `abort_request`."""
     admin_too: bool = False
+    """A tenant's route that an admin key may use as well."""
     needs_user: bool = True
-    """Under user scope. Not so for look-ups, which touch no cache and no id."""
+    """Whether user scope demands a user here. Look-ups need none, since they touch no cache and no id."""
     counts_tokens: bool = False
+    """It only tokenizes or detokenizes, so its text may be longer than the context."""
     batch: tuple[str, ...] = ()
     """The fields of its body that may hold several prompts."""
     salts_items: bool = False
     """It passes on a list in `cache_salt`, one for each prompt."""
     strict: bool = False
-    """SGLang refuses the fields that it does not know."""
+    """SGLang refuses unknown fields here, so those that only kvguard reads are taken out of the body."""
     takes_form: bool = False
+    """Its body is a form, and not JSON."""
 
 
 def _model(dialect: Dialect, *paths: str, **traits: Any) -> list[Route]:
@@ -46,12 +49,13 @@ def _each(access: Access, paths: str) -> list[Route]:
     return [Route(path, access) for path in paths.split()]
 
 
-_moved = os.environ.get
+_from_env = os.environ.get
+"""SGLang lets these variables move a route to another path."""
 
 _LISTED = [
     *_model("native", "/generate", raw=True, batch=("text", "input_ids"), salts_items=True),
     *_model("native", "/encode", "/classify", raw=True, batch=("text", "input_ids")),
-    *_model("native", _moved("AIP_PREDICT_ROUTE", "/vertex_generate"), raw=True, batch=("instances",)),
+    *_model("native", _from_env("AIP_PREDICT_ROUTE", "/vertex_generate"), raw=True, batch=("instances",)),
     *_model("openai", "/v1/completions", batch=("prompt",), salts_items=True),
     *_model("openai", "/v1/chat/completions", "/invocations", salts_items=True),
     *_model("openai", "/v1/embeddings", "/v1/classify", batch=("input",)),
@@ -61,10 +65,10 @@ _LISTED = [
     *_model("openai", "/v1/audio/transcriptions", takes_form=True),
     *_model("responses", "/v1/responses"),
     *_model("anthropic", "/v1/messages"),
-    *_model("ollama", _moved("SGLANG_OLLAMA_CHAT_ROUTE", "/api/chat")),
-    *_model("ollama", _moved("SGLANG_OLLAMA_GENERATE_ROUTE", "/api/generate")),
+    *_model("ollama", _from_env("SGLANG_OLLAMA_CHAT_ROUTE", "/api/chat")),
+    *_model("ollama", _from_env("SGLANG_OLLAMA_GENERATE_ROUTE", "/api/generate")),
     *_model("cohere", "/v2/embed", batch=("texts", "inputs")),
-    # A tenant's own handles.
+    # These act on a tenant's own ids.
     *_each("tenant", "/open_session /close_session"),
     Route("/abort_request", "tenant", aborts=True, admin_too=True),
     Route("/v1/responses/{response_id}", "tenant", "responses"),
@@ -74,9 +78,9 @@ _LISTED = [
     *_look_up("openai", "/v1/tokenize", "/tokenize", counts_tokens=True, batch=("prompt",)),
     *_look_up("openai", "/v1/detokenize", "/detokenize", counts_tokens=True, batch=("tokens",)),
     *_look_up("anthropic", "/v1/messages/count_tokens", counts_tokens=True),
-    *_look_up("ollama", _moved("SGLANG_OLLAMA_TAGS_ROUTE", "/api/tags")),
-    *_look_up("ollama", _moved("SGLANG_OLLAMA_SHOW_ROUTE", "/api/show")),
-    *_look_up("native", _moved("SGLANG_OLLAMA_ROOT_ROUTE", "/"), admin_too=True),
+    *_look_up("ollama", _from_env("SGLANG_OLLAMA_TAGS_ROUTE", "/api/tags")),
+    *_look_up("ollama", _from_env("SGLANG_OLLAMA_SHOW_ROUTE", "/api/show")),
+    *_look_up("native", _from_env("SGLANG_OLLAMA_ROOT_ROUTE", "/"), admin_too=True),
     *_look_up("native", "/model_info", "/get_model_info", admin_too=True),
     # They take no input, and answer with a status alone.
     *_each("anyone", "/health /health_generate /ready /ping"),
@@ -113,8 +117,11 @@ _LISTED = [
 
 ROUTES = {route.path: route for route in _LISTED}
 UNLISTED = Route("(unlisted)", "nobody", needs_user=False)
+WARMUP_PATHS = ("/model_info", "/freeze_gc")
+"""What SGLang's warm-up calls, beside the routes that run the model."""
 
 # SGLang labels its own metrics with a request's method, and with its path if no route takes that method.
+# So that a client cannot invent labels, only these methods pass, and each pattern only with its own.
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "DELETE", "OPTIONS"})
 _PATTERNS = (
     ("GET", re.compile(r"/v1/responses/[^/]+"), "/v1/responses/{response_id}"),

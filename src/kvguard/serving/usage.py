@@ -1,15 +1,16 @@
-"""What the front counts and logs. Labels come from the policy, never from a client."""
+"""What the HTTP process counts and logs. Labels come from the policy, never from a client."""
 
 import time
 from collections import Counter
 
 from kvguard.events import EventLog
 from kvguard.policy import Tenant
-from kvguard.sglang.http.peers import Peers
-from kvguard.sglang.http.refusals import Refusal
+from kvguard.serving.peers import Peers
+from kvguard.serving.refusals import Refusal
 
 UNLISTED = "(unlisted)"
 EVENTS_PER_SECOND = 20
+"""For each reason of a refusal."""
 
 Counts = Counter[tuple[str, str]]
 """By what is counted, then by its label."""
@@ -53,15 +54,18 @@ class Usage:
     def publish(self) -> None:
         if self._peers is not None and dict(self.counts) != dict(self._published):
             self._published = self.counts.copy()
-            self._peers.publish_counts([[*key, count] for key, count in self.counts.items()])
+            self._peers.publish_counts(self.counts)
 
     def total(self) -> Counts:
-        """Over all workers. Our own part is published first, or a later scrape of another could show less."""
+        """Add up all workers' counts.
+
+        This worker's are published first. Otherwise the next scrape, if another worker answered it, could
+        show a counter falling.
+        """
         if self._peers is None:
             return self.counts
         self.publish()
         total: Counts = Counter()
-        for counts in self._peers.counts():
-            for name, value, count in counts:
-                total[name, value] += count
+        for name, value, count in self._peers.counts():
+            total[name, value] += count
         return total

@@ -1,7 +1,7 @@
 """Sessions: how many a tenant has, and what their histories may hold. Only the scheduler knows them all.
 
-kvguard follows which turn continues which. SGLang 0.5's own tree of turns is kept flat: its walks
-recurse, and fail on a repeated id.
+kvguard records which turn continues which. SGLang 0.5 has a tree of turns for that, but kvguard unlinks its
+nodes, because SGLang walks the tree by recursion and fails on a repeated id.
 """
 
 from collections import defaultdict
@@ -13,9 +13,9 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
 from kvguard.pages.ranks import Ranks
 from kvguard.serving.bounds.histories import Histories
+from kvguard.serving.identity.handles import SESSION_PREFIX_LENGTH
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.http.handles import SESSION_PREFIX_LENGTH
-from kvguard.sglang.http.refusals import Refusal
+from kvguard.sglang.names import ALL_SESSIONS
 from kvguard.sglang.versions import IS_1_0
 
 _REAP_SECONDS = 1.0
@@ -23,7 +23,7 @@ _BYTES_PER_TOKEN = 16
 
 
 class Sessions:
-    """Beside one scheduler's `SessionController`."""
+    """kvguard's record of the sessions in one scheduler's `SessionController`."""
 
     def __init__(self, controller: Any, ranks: Ranks) -> None:
         self.controller, self.ranks = controller, ranks
@@ -58,7 +58,7 @@ def _begin_sessions(original: Hook, scheduler: Any, recv_req: Any) -> Any:
 
 
 def open_session(original: Hook, controller: Any, recv_req: Any) -> Any:
-    """`rid` is free in both messages. It brings the tenant's limit, and takes it back in a refusal."""
+    """The request's otherwise unused `rid` holds the tenant's limit. A refusal repeats it in its own."""
     sessions, session_id = controller.kvguard_sessions, recv_req.session_id
     if session_id not in controller and sessions.count(session_id) >= int(recv_req.rid or 0):
         return OpenSessionReqOutput(session_id=session_id, success=False, rid=recv_req.rid or "0")
@@ -68,17 +68,22 @@ def open_session(original: Hook, controller: Any, recv_req: Any) -> Any:
     return output
 
 
-def _hear_opened(original: Hook, manager: Any, output: Any) -> None:
-    future = manager.session_futures.get(output.session_id)
-    if output.rid is not None and future is not None and not future.done():
-        message = f"this tenant may have at most {output.rid} sessions open (max_sessions); close one first"
-        future.set_exception(Refusal("too_many_sessions", message))
-    original(manager, output)
+def close_sessions(original: Hook, scheduler: Any, recv_req: Any) -> Any:
+    """A purge closes all of a tenant's sessions with one message, whichever worker opened them."""
+    if not recv_req.session_id.endswith(ALL_SESSIONS):
+        return original(scheduler, recv_req)
+    prefix = recv_req.session_id.removesuffix(ALL_SESSIONS)
+    for session_id in [known for known in scheduler.session_controller.sessions if known.startswith(prefix)]:
+        original(scheduler, type(recv_req)(session_id=session_id))
+    # Compiled grammars hold a tenant's text too, and cannot be found by tenant.
+    scheduler.grammar_manager.clear()
+    return None
 
 
 def _close(original: Hook, controller: Any, session_id: str) -> None:
     session = controller.get(session_id)
-    # Closing frees the turns' media, which a running turn may share. Let go, it is freed with that turn.
+    # Closing frees the turns' media, which a running turn may still read. If the session has no turns by
+    # then, the media are freed when that turn ends.
     if any(_is_live(_request(turn)) for turn in _turns(session).values()):
         _turns(session).clear()
     original(controller, session_id)
@@ -87,7 +92,7 @@ def _close(original: Hook, controller: Any, session_id: str) -> None:
 
 
 def _reap(original: Hook, controller: Any, now: float, *args: Any, **kwargs: Any) -> None:
-    """Each rank has its own clock, and a session that only some have closed would set them apart."""
+    """Close expired sessions. Each rank has its own clock, so they first agree on which those are."""
     sessions = getattr(controller, "kvguard_sessions", None)
     if sessions is None or not sessions.timed:
         return
@@ -141,16 +146,6 @@ def _why_not_continue(parent: Any, params: Any) -> str | None:
     return None
 
 
-def _handle_batch(original: Hook, manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
-    params = getattr(obj, "session_params", None) or {}
-    replaces = params.get("id") is not None and params.get("replace")
-    if replaces and obj.batch_size * obj.parallel_sample_num > 1:
-        raise Refusal(
-            "field_refused", "session_params.replace takes one sequence: each would replace the one before"
-        )
-    return original(manager, obj, *args, **kwargs)
-
-
 def _turns(session: Any) -> dict[str, Any]:
     return session.turns if IS_1_0 else session.req_nodes  # type: ignore[no-any-return]
 
@@ -168,14 +163,12 @@ def _media_bytes(media: Any) -> int:
 
 
 _SESSIONS = "sglang.srt.session.session_controller"
-_MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 
 HOOKS: dict[str, Hook] = {
     "sglang.srt.managers.scheduler.Scheduler.open_session": _begin_sessions,
+    "sglang.srt.managers.scheduler.Scheduler.close_session": close_sessions,
     f"{_SESSIONS}.SessionController.open": open_session,
     f"{_SESSIONS}.SessionController._close": _close,
     f"{_SESSIONS}.SessionController.maybe_reap": _reap,
     f"{_SESSIONS}.Session.create_req": create_turn,
-    f"{_MANAGER}._handle_open_session_req_output": _hear_opened,
-    f"{_MANAGER}._handle_batch_request": _handle_batch,
 }

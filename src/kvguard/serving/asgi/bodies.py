@@ -4,7 +4,6 @@ import asyncio
 import io
 from collections import deque
 from collections.abc import AsyncIterator
-from typing import Any
 
 import orjson
 import zstandard
@@ -15,16 +14,16 @@ from starlette.requests import Request
 from starlette.types import Message, Receive, Scope
 
 from kvguard.serving.bounds.json_shape import JsonShape, ShapeError
-from kvguard.sglang.http.refusals import Refusal
+from kvguard.serving.refusals import Refusal
 
 COMPRESSED = "x-body-compressed"
 
 _SLICE = 2**17
-"""The event loop gets a turn after each."""
+"""A body is read in slices of this many bytes, and the event loop gets a turn after each."""
 
 
 class Body:
-    """Read once by the door, then played back to the route."""
+    """Read once by the middleware, then played back to the route."""
 
     def __init__(self, scope: Scope, receive: Receive, limit: int) -> None:
         self.scope = scope
@@ -33,7 +32,7 @@ class Body:
         self._chunks: deque[bytes] = deque()
         self._played = False
 
-    async def read_json(self, prompt_tokens: int, *, decompress: bool) -> Any:
+    async def read_json(self, prompt_tokens: int, *, decompress: bool) -> object:
         """None for an empty body. Raises Refusal, or ClientDisconnect."""
         shape = JsonShape(prompt_tokens)
         try:
@@ -49,7 +48,7 @@ class Body:
             raise Refusal("bad_request", f"the body is not valid JSON: {error}") from None
 
     async def read_form(self, *, decompress: bool) -> dict[str, str]:
-        """Its text fields."""
+        """Return the form's text fields. Raises as `read_json` does."""
         await self._read(None, decompress)
         chunks = self._chunks.copy()
         try:
@@ -61,6 +60,7 @@ class Body:
             self._chunks, self._played = chunks, False
 
     async def receive(self) -> Message:
+        """The route's ASGI `receive`: the body, and then whatever the connection reports."""
         if self._played:
             return await self._receive()
         chunk = self._chunks.popleft() if self._chunks else b""
@@ -88,7 +88,7 @@ class Body:
         self.scope = without_compression(self.scope)
 
     async def _arriving(self) -> AsyncIterator[bytes]:
-        """In slices of one size, however the client cut the body: each costs memory beside its bytes."""
+        """Yield slices of one size. Kept as the client cut it, a body of tiny chunks would waste memory."""
         pending, received = bytearray(), 0
         async for chunk in Request(self.scope, self._receive).stream():
             received += len(chunk)
@@ -106,7 +106,7 @@ class Body:
 
 
 def without_compression(scope: Scope) -> Scope:
-    """SGLang would decompress a body of any size, on any route."""
+    """Drop the header on which SGLang would decompress a body of any size, on any route."""
     return {**scope, "headers": [pair for pair in scope["headers"] if pair[0] != COMPRESSED.encode()]}
 
 

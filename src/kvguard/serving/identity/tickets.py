@@ -1,26 +1,26 @@
-"""A request's salt and ticket. The latest are remembered: deriving them is most of what admission costs."""
+"""From a tenant and a user to a namespace (G2): its salt, and the ticket that takes it to the scheduler."""
 
 import functools
 
 from kvguard.errors import IdentityError
 from kvguard.policy import Namespace, Policy, Tenant
-from kvguard.sglang.http.refusals import Refusal
+from kvguard.serving.refusals import Refusal
 
 REMEMBERED = 4096
 
 
 class Tickets:
-    """For one version of the policy."""
+    """For one version of the policy. It remembers the latest tickets, since each costs three HMACs."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._remembered = functools.lru_cache(REMEMBERED)(self._derive)
 
     def issue(self, tenant: Tenant | None, user: str | None, client_salt: str | None) -> tuple[str, str]:
-        """Return the salt and the ticket. Without a tenant, they are for SGLang's own checks."""
+        """Return the salt and the ticket. Without a tenant, they are for the server's own checks."""
         if tenant is None:
             return self._pair(self._policy.keyring.system_namespace())
-        # Under request scope each namespace is new.
+        # Under request scope each namespace is new, so none may be remembered.
         derive = self._derive if tenant.settings.scope == "request" else self._remembered
         return derive(tenant.name, user, client_salt)
 

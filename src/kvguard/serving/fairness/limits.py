@@ -5,16 +5,19 @@ from dataclasses import dataclass, field
 
 from kvguard.policy import Keyring, Tenant
 from kvguard.policy.keyring import utf8
-from kvguard.sglang.http.peers import Peers
-from kvguard.sglang.http.refusals import Refusal
+from kvguard.serving.peers import Peers
+from kvguard.serving.refusals import Refusal
 
-# Offsets in the workers' lock file are keyed, so no tenant can aim at another's.
+# In the workers' lock file, each tenant has a range of bytes with one for each running sequence, and each
+# request id has a byte above all ranges. The offsets are keyed hashes, so no tenant can aim at another's.
 _SLOT_BITS = 20
 _RID_OFFSETS = 1 << 62
 
 
 @dataclass(slots=True)
 class Lease:
+    """The places that one call of the model holds under its tenant's limit."""
+
     identity: str
     count: int
     locks: list[int] = field(default_factory=list)
@@ -39,7 +42,11 @@ class Limits:
             raise _too_many(limit)
 
     def take(self, tenant: Tenant, count: int, rids: list[str]) -> Lease:
-        """`rids` are held too: SGLang finds a repeated id within a worker, but fails on one across two."""
+        """Take `count` places, or raise Refusal.
+
+        The request ids are locked too. SGLang refuses an id that is in use within one worker, but does not
+        notice one that is in use in another.
+        """
         self.check(tenant, count)
         lease = Lease(tenant.identity, count)
         self._running[tenant.identity] += count

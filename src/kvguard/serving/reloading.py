@@ -1,18 +1,22 @@
-"""Puts a changed policy file in force, in the front and in the schedulers."""
+"""Puts a changed policy file in force, in the HTTP process and in the schedulers.
+
+Most changes are accepted at once. One that raises a reservation, or gives a removed tenant's id to a new
+tenant, is first offered to the schedulers, since they may have no room or must erase a cache. Whatever a file
+tightens, such as a revoked key, takes effect even if the file as a whole is refused.
+"""
 
 import asyncio
 import contextvars
 import logging
 import time
 from collections.abc import Coroutine
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from kvguard.errors import PolicyError
 from kvguard.events import EventLog
 from kvguard.policy import Policy, PolicyWatcher
-from kvguard.sglang import control
-from kvguard.sglang.http.callers import load_identity_hook
-from kvguard.sglang.http.state import Front
+from kvguard.serving.identity.hook import load_identity_hook
+from kvguard.serving.tenancy import Tenancy
 
 POLL_SECONDS = 0.5
 SCHEDULER_SECONDS = 1.5
@@ -28,14 +32,14 @@ class _Offer(NamedTuple):
 
 
 class Reloader:
-    def __init__(self, front: Front, settle: float = 1.0) -> None:
+    def __init__(self, tenancy: Tenancy, settle: float = 1.0) -> None:
         self.error: str | None = None
         """Why the file on disk is not in force."""
-        self._front = front
-        self.watcher = PolicyWatcher(front.policy, settle, self._vet)
+        self._tenancy = tenancy
+        self.watcher = PolicyWatcher(tenancy.policy, settle, self._vet)
         self._offer: _Offer | None = None
-        self._hook = front.identity_hook
-        self._vetted = front.policy, front.identity_hook, front.usage.events
+        self._hook = tenancy.identity_hook
+        self._vetted = tenancy.policy, tenancy.identity_hook, tenancy.usage.events
         self._telling = asyncio.Lock()
         self._polled_at = time.monotonic()
         self._polling = asyncio.Lock()
@@ -47,17 +51,18 @@ class Reloader:
             self.spawn(self._run())
 
     async def catch_up(self) -> None:
-        """An Engine's loop stands still between calls, so there each call may have to look first."""
+        """An Engine's event loop does not run between calls, so a call first polls if that is overdue."""
         self.start()
         if time.monotonic() - self._polled_at > 2 * POLL_SECONDS:
             await self.poll()
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Never cancel a command to the schedulers: its late reply would be taken for the next one's."""
+    def spawn(self, work: Coroutine[object, None, T]) -> asyncio.Task[T]:
+        """Run `work` as a task that belongs to no request, so that no client or timeout cancels it.
+
+        If a command to the schedulers were cancelled, its late reply would be taken for the next one's.
+        """
         task = asyncio.create_task(work, context=contextvars.Context())
-        tasks = self._front.manager.asyncio_tasks
-        tasks.add(task)
-        task.add_done_callback(tasks.discard)
+        self._tenancy.schedulers.keep(task)
         return task
 
     async def _run(self) -> None:
@@ -66,8 +71,8 @@ class Reloader:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             try:
-                self._front.follow_purges()
-                self._front.usage.publish()
+                self._tenancy.follow_purges()
+                self._tenancy.usage.publish()
                 await self.poll()
             except Exception as error:
                 # If this loop died, no later revocation would take effect.
@@ -89,10 +94,11 @@ class Reloader:
             self._polled_at = time.monotonic()
 
     def _vet(self, policy: Policy) -> None:
+        """Raise PolicyError if the hook or the event log is unusable. Both are kept for `_accept`."""
         self._vetted = policy, load_identity_hook(policy), EventLog(policy.event_log)
 
     async def _consider(self, policy: Policy) -> None:
-        """Until the schedulers have answered, an offer only tightens. So no refusal has anything to undo."""
+        """Until the schedulers consent, only what the file tightens applies, so there is nothing to undo."""
         self._offer, present = None, self.watcher.policy.shares
         reserves_more = any(
             settings.reserved_tokens > (present[share].reserved_tokens if share in present else 0)
@@ -109,14 +115,16 @@ class Reloader:
             await self._enforce()
 
     async def _prepare(self, policy: Policy, reused: set[str]) -> None:
-        """Raises PolicyError if a replica has no room. One that has room erases nothing on that account."""
-        manager, watcher = self._front.manager, self.watcher
+        """Ask the schedulers' consent. Raises PolicyError if a replica has no room.
+
+        The first message erases nothing. Only once all replicas have room does a second one erase the
+        `reused` caches, which new tenants must not inherit.
+        """
+        schedulers, watcher = self._tenancy.schedulers, self.watcher
         async with self._telling:
-            await control.reload(manager, watcher.departures.for_schedulers(watcher.policy, policy))
+            await schedulers.reload(watcher.departures.for_schedulers(watcher.policy, policy))
             if reused and self._offer is not None and self._offer.policy is policy:
-                await control.reload(
-                    manager, watcher.departures.for_schedulers(watcher.policy, policy, reused)
-                )
+                await schedulers.reload(watcher.departures.for_schedulers(watcher.policy, policy, reused))
 
     async def _decide(self, offer: _Offer) -> None:
         if (error := offer.consent.exception()) is None:
@@ -128,22 +136,25 @@ class Reloader:
         await self._enforce(error)
 
     async def _accept(self, policy: Policy) -> None:
-        front = self._front
+        tenancy = self._tenancy
         newcomers, _ = self.watcher.departures.reused_by(policy)
-        front.erase(newcomers)
+        tenancy.erase(newcomers)
         await asyncio.to_thread(self.watcher.accept, policy)
         if self._vetted[0] is policy:
-            _, self._hook, front.usage.events = self._vetted
+            _, self._hook, tenancy.usage.events = self._vetted
         self.error = None
-        front.usage.counts["reloads", ""] += 1
-        front.usage.events.write("reload", fingerprint=policy.fingerprint, tenants=len(policy.tenants))
+        tenancy.usage.counts["reloads", ""] += 1
+        tenancy.usage.events.write("reload", fingerprint=policy.fingerprint, tenants=len(policy.tenants))
         await self._enforce()
 
     async def _enforce(self, error: PolicyError | None = None) -> None:
-        """The schedulers are told after a refusal too, since some replicas may have consented."""
-        front, policy = self._front, self.watcher.policy
-        if policy is not front.policy:
-            front.adopt(policy, self._hook if policy.identity_hook else None, front.usage.events)
+        """Apply the watcher's policy here, and send it to the schedulers.
+
+        They are told after a refusal too, since some replicas may have consented to the refused file.
+        """
+        tenancy, policy = self._tenancy, self.watcher.policy
+        if policy is not tenancy.policy:
+            tenancy.adopt(policy, self._hook if policy.identity_hook else None)
         if error is not None:
             self._fail(error)
         waiting = self._telling.locked()
@@ -155,24 +166,25 @@ class Reloader:
         async with self._telling:
             try:
                 policy = self.watcher.departures.for_schedulers(self.watcher.policy)
-                await control.reload(self._front.manager, policy)
+                await self._tenancy.schedulers.reload(policy)
             except PolicyError as error:
                 self._fail(error)
 
     def _erase_departed(self) -> None:
+        """Erase removed tenants whose grace period is over, but only while the file on disk is in force."""
         departures = self.watcher.departures
         if self.watcher.failing or self._offer is not None:
             departures.postpone()
             return
         identities, caches = departures.expire()
-        self._front.erase(identities)
+        self._tenancy.erase(identities)
         if caches:
             self.spawn(self._tell_schedulers())
 
     def _fail(self, error: PolicyError) -> None:
         self.error = str(error)
-        self._front.usage.counts["reload_failures", ""] += 1
-        self._front.usage.events.write("reload_failed", error=self.error, tightened=self.watcher.tightened)
+        self._tenancy.usage.counts["reload_failures", ""] += 1
+        self._tenancy.usage.events.write("reload_failed", error=self.error, tightened=self.watcher.tightened)
         logger.error(
             "kvguard: the changed policy is not in force, apart from what it tightens: %s", self.error
         )

@@ -1,0 +1,1 @@
+"""The ASGI middleware around the engine's HTTP app. Start with `middleware`."""
