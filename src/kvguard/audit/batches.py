@@ -40,7 +40,7 @@ class _Meeting:
     a: Reply
     b: Reply
     shared: bool
-    """Both waited behind the blockers, and were answered too close together for two forward passes."""
+    """Whether they shared a batch: both had to wait, and their replies came too close for two steps."""
 
 
 class _Queue:

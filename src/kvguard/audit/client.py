@@ -67,7 +67,7 @@ class Client:
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def send(self, caller: Caller | None, method: str, path: str, body: Any = None) -> Reply:
+    async def send(self, caller: Caller | None, method: str, path: str, body: object = None) -> Reply:
         async with self._open(caller, method, path, body) as (response, started):
             content = bytearray()
             async with asyncio.timeout(self.settings.timeout):
@@ -77,7 +77,7 @@ class Client:
                         raise ProbeError(f"the reply is longer than {_MAX_BYTES // 2**20} MiB")
             return Reply(response.status_code, time.perf_counter() - started, bytes(content))
 
-    async def post(self, caller: Caller, path: str, body: Any) -> Reply:
+    async def post(self, caller: Caller, path: str, body: object) -> Reply:
         """Send a request that has to succeed."""
         reply = await self.send(caller, "POST", path, body)
         if not reply.ok:
@@ -85,14 +85,14 @@ class Client:
         return reply
 
     @contextlib.asynccontextmanager
-    async def stream(self, caller: Caller, path: str, body: Any) -> AsyncIterator[httpx.Response]:
+    async def stream(self, caller: Caller, path: str, body: object) -> AsyncIterator[httpx.Response]:
         """Open a streamed reply. Leaving the block hangs up."""
         async with self._open(caller, "POST", path, body) as (response, _):
             yield response
 
     @contextlib.asynccontextmanager
     async def _open(
-        self, caller: Caller | None, method: str, path: str, body: Any
+        self, caller: Caller | None, method: str, path: str, body: object
     ) -> AsyncIterator[tuple[httpx.Response, float]]:
         # Escaped to ASCII: a body can repeat a name from the server that UTF-8 cannot encode.
         content = None if body is None else json.dumps(body)

@@ -47,7 +47,7 @@ class Trials:
         return sum(n > floor for n in counts.a_repeat), sum(n > floor for n in counts.b_same)
 
     def counts_show_leak(self, plan: Plan) -> bool:
-        """One hit longer than a page settles it. A shorter one is as likely to fall on a miss."""
+        """One hit longer than a page proves a leak. Shorter ones also occur by chance, on misses too."""
         return self.reported_hits(_LARGEST_PAGE)[1] > 0 or 0.5 ** self.reported_hits()[1] <= plan.level
 
     def measure(self, confidence: float) -> Measurement:
@@ -65,7 +65,7 @@ async def check_reuse(client: Client, route: Route, plan: Plan, advance: Callabl
                 await trials.add(client, route)
                 advance()
         except ProbeError as error:
-            # Counts need no look, and a leak that they have shown stands.
+            # Reported counts are exact, so a leak that they have shown stands even if the probe then fails.
             if len(trials) < 2 or not trials.counts_show_leak(plan):
                 return Finding.failed(route.path, error)
         finding, settled = judge(route.path, trials, plan)

@@ -19,7 +19,7 @@ Progress = Callable[[str, int, int, int], None]
 """Called with the current check, the checks done, the checks in all, and the requests sent."""
 
 _Feature = tuple[str, str, Callable[[Client, Route, str], Awaitable[Finding]]]
-"""A check that hangs on one route: its name, that route, and its probe."""
+"""A check that needs one particular route: its name, that route, and its probe."""
 
 _FEATURES = (
     (request_ids.SAME_ID, "/generate", request_ids.check_request_id),

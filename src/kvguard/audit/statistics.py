@@ -62,13 +62,17 @@ def compare_order(hit_came_first: Sequence[bool], confidence: float) -> Comparis
 
 @dataclass(frozen=True)
 class Plan:
-    """Fixed before the first trial. A measurement may stop only at a look, and pays for every look."""
+    """When to test the trials so far, fixed before the first one.
+
+    A measurement may stop only at a look: one of a few planned numbers of trials. Each look is a further
+    chance of a false alarm, so the significance level is split over all of them.
+    """
 
     looks: tuple[int, ...]
     level: float
     """What one p-value is held to: alpha, split over all measurements and looks (Bonferroni)."""
     confidence: float
-    """Of one interval, so that a measurement's intervals hold at all its looks with `CONFIDENCE`."""
+    """Each interval's own confidence, chosen so that all of a measurement's hold with `CONFIDENCE`."""
     effect: float
 
     @classmethod

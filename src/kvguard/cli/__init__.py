@@ -49,7 +49,7 @@ def _options(
 
 
 def main() -> None:
-    # A name that the terminal cannot show must not cost the key that is printed beside it.
+    # If the terminal cannot encode a name, the new key beside it must still be printed.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

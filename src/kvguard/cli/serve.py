@@ -76,7 +76,7 @@ def _uses_triton(flags: Sequence[str]) -> bool:
 
 
 def _cpu_flags(flags: Sequence[str]) -> list[str]:
-    """They go in front, so the user's own flags win. They would override a --config file, though."""
+    """Defaults for a CPU. They go first, so the user's flags win, but they override a --config file."""
     needed = ["--device", "cpu", "--sleep-on-idle"]
     if _value(flags, "--config") is not None:
         return needed

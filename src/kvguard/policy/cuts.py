@@ -1,6 +1,8 @@
 """Finds what a valid policy file may lack only because its writer stopped early.
 
-A table that another follows is complete. The last table, and any that is missing, may not be.
+The start of a TOML file is often valid TOML, so a server may read a file that is cut short and take a missing
+limit for a lifted one. A table that has another after it is complete. The last table may not be, and a table
+that is missing may be yet to come. If their gaps would loosen or erase something, the file is refused.
 """
 
 import math
@@ -29,7 +31,7 @@ _FROM_THE_GROUP = frozenset({"epoch", *CacheTable.model_fields})
 
 
 def is_plainly_cut(content: bytes, policy: Policy) -> bool:
-    """Whether it is the file in force, up to a point inside a line or before the operator's own keys."""
+    """Whether this is the start of the file in force, and stops inside a line or before any key's digest."""
     last = policy.content
     if not content or content == last or not last.startswith(content):
         return False
@@ -46,9 +48,12 @@ def ends_with_end_line(text: str) -> bool:
 
 
 def omissions(old: Policy, whole: Policy, departures: Departures, new: Policy) -> Iterator[str]:
-    """One problem for each thing that `new` leaves out, where that would loosen `old` or erase something."""
+    """One problem for each thing that `new` leaves out, where that would loosen `old` or erase something.
+
+    `old` is the policy in force, and `whole` the last file that was accepted in full.
+    """
     text, before = decode_loosely(new.content), decode_loosely(whole.content)
-    # An end line that has text after it in the file in force proves nothing.
+    # If the file in force has an end line in its middle, `new` may have been cut just there.
     if ends_with_end_line(text) and text.count(END_LINE) > before.count(END_LINE) - ends_with_end_line(
         before
     ):
@@ -80,6 +85,7 @@ class _Tail:
         return (*self.header, *(dotted_key(f"{key}0") or ("",)))
 
     def may_continue(self, place: Place) -> bool:
+        """Whether more text at the end of the file could still add to this table."""
         shared = min(len(place), len(self.header))
         return place[:shared] == self.header[:shared] and self._inline.isdisjoint((place, place[:1]))
 
@@ -107,7 +113,7 @@ def _open_tables(
 
 
 class _Predecessors:
-    """Which earlier table a tenant's continues. A cut may have taken its id, and an edit its name or key."""
+    """Finds a tenant's earlier table, though a cut may have taken its id, or an edit its name or a key."""
 
     def __init__(self, old: Policy, departures: Departures, new: Policy) -> None:
         self._old, self._new, self._former = old, new, departures.tenants
@@ -128,6 +134,7 @@ class _Predecessors:
 
 
 def _matters(new: Policy, place: Place, setting: str, was: Any) -> bool:
+    """Whether the value that `setting` falls back to allows more than `was`, or erases something."""
     written = new.roster.written
     if place == ("gateway",):
         return setting == "epoch" and was != 0 and new.unlisted_settings is not None
@@ -140,13 +147,14 @@ def _matters(new: Policy, place: Place, setting: str, was: Any) -> bool:
         return not set(now) <= set(was)
     if setting == "weight":
         return bool(now > was)
-    # Under request scope, users have their ids in common.
+    # Leaving user scope always matters: even under request scope, a tenant's users share their ids.
     if setting in STRICTER and (setting, was) != ("scope", "user"):
         return bool(STRICTER[setting](now, was) != now)
     return bool(now != was)
 
 
 def _lost_expiry(old: Policy, new: Policy, tail: _Tail) -> Iterator[str]:
+    """The last key of a file that ends in [[keys]] tables may have lost its `expires`."""
     if not tail.header or not tail.header[-1].endswith("keys"):
         return
     listed = [digest for digest, (caller, _) in new.keys.items() if key_path(caller) == tail.header]
@@ -156,7 +164,7 @@ def _lost_expiry(old: Policy, new: Policy, tail: _Tail) -> Iterator[str]:
 
 
 def _unfinished_number(old: Policy, new: Policy, tail: _Tail) -> Iterator[str]:
-    """The first digits of a budget are a smaller budget, which evicts."""
+    """A budget that is cut after its first digits is a smaller budget, which would evict."""
     if found := _UNFINISHED_NUMBER.fullmatch(tail.text.rpartition("\n")[2]):
         *table, setting = tail.place_of(found[1])
         if setting in ("idle_ttl", "max_cached_tokens"):
@@ -167,9 +175,10 @@ def _unfinished_number(old: Policy, new: Policy, tail: _Tail) -> Iterator[str]:
 
 
 def _back_as_unlisted(old: Policy, whole: Policy, departures: Departures, new: Policy) -> Iterator[str]:
+    """A tenant whose table is missing could be served as an unlisted one, without its own limits."""
     if new.unlisted_settings is None:
         return
-    # The others were judged when they left a policy that admitted unlisted tenants.
+    # Those that left while unlisted tenants were already served have had this check.
     former = [
         one.tenant
         for one in departures.tenants.values()

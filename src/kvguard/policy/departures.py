@@ -1,4 +1,8 @@
-"""Tenants and caches that have left the policy. Their data is kept for a while, in case the file was cut."""
+"""Tenants and shares that have been removed from the policy.
+
+Their data is kept for a grace period, in case the file was only half written. A newcomer who is given one of
+their ids during that time must not find it.
+"""
 
 import copy
 import dataclasses
@@ -44,7 +48,10 @@ class Departures:
         self._postponed_at = -GRACE_SECONDS
 
     def follow(self, old: Policy, new: Policy, whole: Policy) -> None:
-        """`whole` is the file that `old` comes from, with the keys and tenants that it may have lost."""
+        """Record who left between `old` and `new`, and forget who came back.
+
+        `whole` is the last file that was accepted in full. It still has what tightening took from `old`.
+        """
         now, present = time.monotonic(), {tenant.identity for tenant in new.tenants.values()}
         gone = [
             t for t in old.tenants.values() if t.identity not in present and t.identity.startswith("tenant/")
@@ -91,7 +98,7 @@ class Departures:
             for name, tenant in policy.tenants.items()
             if (former := self.tenants.get(tenant.identity)) and not is_same(former.digests, digests[name])
         }
-        # A share that a tightened policy still lists is known only through its tenant.
+        # Tightening drops a tenant but keeps its share, so that share is not in `self.shares`.
         formerly = [self.tenants[identity].tenant for identity in newcomers]
         shares = {tenant.share for tenant in formerly if tenant.group is None}
         for share, left in self.shares.items():
@@ -101,7 +108,7 @@ class Departures:
         return sorted(newcomers), shares
 
     def returning_to(self, policy: Policy) -> list[str]:
-        """The departed shares, of any epoch, that `policy` has a former member back in."""
+        """The removed shares that `policy` brings back, at any epoch, with one of their former members."""
         if not self.shares:
             return []
         newcomers, successors = set(self.reused_by(policy)[0]), _by_owner(policy.shares)
@@ -128,15 +135,15 @@ class Departures:
         return [*(tenant.share for tenant in tenants), *shares], tenants
 
     def postpone(self) -> None:
-        """Starts every period of grace anew."""
+        """Starts every grace period again."""
         self._postponed_at = time.monotonic()
 
     def expire(self) -> tuple[list[str], bool]:
-        """Forgets those whose time is up. Returns their identities, and whether a cache was among them."""
+        """Forgets those whose time is up. Returns their identities, and whether a share went too."""
         limit = time.monotonic() - GRACE_SECONDS
         if self._postponed_at > limit:
             return [], False
-        # Both are in the order of leaving.
+        # Both mappings are in the order of leaving, so only their starts can be due.
         due = itertools.takewhile(lambda identity: self.tenants[identity].left_at <= limit, self.tenants)
         if identities := list(itertools.islice(due, _ERASED_AT_ONCE)):
             self.tenants = dict(itertools.islice(self.tenants.items(), len(identities), None))
@@ -152,7 +159,8 @@ class Departures:
     ) -> Policy:
         """`policy` with the departed caches still listed, since a scheduler erases any that is not.
 
-        With `reserving_as` it asks whether that policy's reservations fit, and changes nothing else.
+        With `reserving_as`, it has that policy's reservations and no other change, to test whether they fit.
+        The shares in `without` are left out, and so are erased.
         """
         roster = copy.copy(policy.roster)
         shares = {share: former.settings for share, former in self.shares.items()} | roster.shares
@@ -169,12 +177,12 @@ class Departures:
 
 
 def _by_owner(shares: Collection[str]) -> dict[tuple[str, str], str]:
-    """By kind and id, which outlast an epoch."""
+    """Each share under its kind and id, which stay the same when its epoch is raised."""
     return {split_share(share)[::2]: share for share in shares}
 
 
 def _is_succeeded(share: str, successor: str | None, policy: Policy) -> bool:
-    """A raised epoch is an order to erase. Any other counts only once a tenant uses it."""
+    """Whether a removed share's grace is over, because its epoch was raised or its successor is in use."""
     if successor is None:
         return False
     return split_share(successor)[1] > split_share(share)[1] or bool(policy.members(successor))
@@ -189,5 +197,5 @@ def digests_by_tenant(policy: Policy) -> Mapping[str | None, set[str]]:
 
 
 def is_same(former: frozenset[str], present: set[str]) -> bool:
-    """A tenant is known again by one of its keys. One that comes through a gateway has only its id."""
+    """A tenant is the same if it has one of its former keys, or, like a gateway's, had and has none."""
     return not former.isdisjoint(present) if former else not present

@@ -42,7 +42,7 @@ def read_document(path: Path) -> Document:
 
 
 class Draft:
-    """`document` is the policy as it was when first asked for. Paths name tables, from the top of the file.
+    """A policy file that is being edited. A `path` names a table, from the top of the file.
 
     Each change is made twice, to the text and to plain data, and the text must then parse to that data.
     So an unusual layout can make an edit fail, but cannot make it land in another tenant's table.
@@ -58,6 +58,7 @@ class Draft:
 
     @functools.cached_property
     def document(self) -> Document:
+        """The validated policy, as it was when this was first read."""
         return _validate(self.tables)
 
     def change(self, path: tuple[str, ...], edit: Callable[[Any], object]) -> None:
@@ -114,7 +115,7 @@ class Draft:
         self.text = self.text[:start] + kept + self.text[end:]
 
     def _span(self, path: tuple[str, ...]) -> tuple[int, int]:
-        """tomlkit needs most of a minute for the largest files, so it gets one table alone if it can."""
+        """The part of the text to edit: one table if possible, since tomlkit is slow on a large file."""
         start = self.text.find(f"\n{_header(path)}") + 1
         end = self.text.find("\n[", start) + 1 or len(self.text)
         with contextlib.suppress(ValueError, StopIteration):

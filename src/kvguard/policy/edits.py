@@ -1,4 +1,4 @@
-"""The changes that `kvguard tenant` and `kvguard key` make. Each raises PolicyError or lands whole."""
+"""The changes that `kvguard tenant` and `kvguard key` make. Each is made in full, or not at all."""
 
 import difflib
 from collections.abc import Collection, Iterator
@@ -32,7 +32,7 @@ def add_tenant(path: Path, name: str, settings: dict[str, Any]) -> str:
 
 
 def set_suspended(path: Path, name: str, suspended: bool) -> str | None:
-    """A suspension is written even if the file has other mistakes, and those are returned."""
+    """A suspension is written even if the file has other mistakes. Returns their description, if any."""
     with editing(path, despite_mistakes=suspended) as draft:
         tenants = _tenant_tables(draft)
         name = _listed(tenants, name)
@@ -48,7 +48,7 @@ def remove_tenant(path: Path, name: str) -> str | None:
         if (group := draft.document.tenants[name].group) is not None:
             epoch = draft.document.groups[group].epoch + 1
             draft.change(("groups", group), lambda table: table.update(epoch=epoch))
-        # A server must know that the name is meant to fall to the unlisted tenants.
+        # The name will be served as an unlisted tenant. The end line tells a server that this is meant.
         draft.marks_end |= draft.document.gateway.unlisted_tenants != "refuse"
         draft.remove_table(("tenants", name))
     return group

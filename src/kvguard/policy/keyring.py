@@ -98,9 +98,9 @@ class Keyring:
                     return Namespace(_unhex(tenant), _unhex(share), cast(Scope, scope), salt, int(owner))
         raise TicketError("the request has no valid kvguard ticket")
 
-    def handle(self, tenant_identity: str, kind: str, client_id: str) -> str:
+    def handle(self, holder: str, kind: str, client_id: str) -> str:
         """The server's own id for a request, session or response that a client calls `client_id`."""
-        return self.mac("handle", utf8(tenant_identity), utf8(kind), utf8(client_id))[:16].hex()
+        return self.mac("handle", utf8(holder), utf8(kind), utf8(client_id))[:16].hex()
 
     def mac(self, label: str, *fields: bytes) -> bytes:
         """A keyed hash of 32 bytes. Each use takes a label of its own."""

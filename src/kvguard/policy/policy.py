@@ -111,7 +111,7 @@ class Policy:
 
     def authenticate(self, key: str, now: float | None = None) -> Caller | None:
         """None for an unknown or expired key. A suspended tenant's key is still recognised."""
-        # The look-up is by digest, so its timing can tell of a digest at most, which does not give a key.
+        # The look-up is by digest. Its timing could at most reveal a digest, which does not give the key.
         caller, expires = self._keys.get(key_digest(key), (None, 0.0))
         return caller if (time.time() if now is None else now) < expires else None
 

@@ -44,7 +44,7 @@ class Remains:
 
         code = _STRING_OR_COMMENT.sub(lambda found: found[1] or "", text)
         self.digests = digests_in(code)
-        """Those anywhere outside a comment."""
+        """Every key digest outside a comment, in a valid list or not."""
         if (whole := read_toml(text)) is not None:
             self._add(whole)
             return
@@ -58,6 +58,7 @@ class Remains:
         return self._doubts[setting]
 
     def has_trace_of(self, name: str) -> bool:
+        """Whether each word of this name occurs in the text that could not be read."""
         return self._stray_words.issuperset(_WORD.findall(name.lower())) and bool(self._stray_words)
 
     def _add_section(self, header: str, statements: list[str]) -> None:
@@ -82,7 +83,7 @@ class Remains:
             self._add_statement(header, statement)
 
     def _add_statement(self, header: str, statement: str) -> None:
-        """A stray line may follow a statement that is sound."""
+        """Add the valid start of a statement, if it has one, and note the rest as unreadable."""
         self.ends_broken = False
         for end in (len(statement), statement.find("]") + 1, statement.find("\n")):
             if end > 0 and (tables := read_toml(f"{header}\n{statement[:end]}")) is not None:
@@ -140,7 +141,7 @@ class Remains:
 
 
 def digests_in(code: str) -> set[str]:
-    """However they are quoted or prefixed. A key in clear stands for its digest."""
+    """Find key digests, however they are quoted or prefixed. A key in clear counts as its digest."""
     listed = {f"sha256:{digits}" for digits in _DIGEST.findall(code.lower())}
     return listed | {key_digest(key) for key in _CLEAR_KEY.findall(code)}
 

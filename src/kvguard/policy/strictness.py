@@ -51,4 +51,7 @@ STRICTER: dict[str, Callable[[Any, Any], Any]] = {
     "max_body_bytes": _lower,
     "media": _common_media,
 }
-"""The value that allows only what both allow. Epochs and cache budgets are not here, since they erase."""
+"""For each setting, a function that gives the value which allows only what both of two values allow.
+
+Epochs and cache budgets are left out, since applying those from a refused file would erase data.
+"""

@@ -28,7 +28,7 @@ class CacheSettings:
 
 @dataclass(frozen=True, slots=True)
 class Tenant:
-    """`identity` owns the tenant's handles. Unlike `share`, it outlasts epochs and is never a group's."""
+    """`identity` owns the tenant's ids. Unlike `share`, it has no epoch and is never a group's."""
 
     name: str
     identity: str
@@ -42,7 +42,7 @@ class Tenant:
     max_running_tokens: int | None = None
     max_sessions: int = DEFAULT_MAX_SESSIONS
     ids_by_user: bool = False
-    """Set where a tightening has put request scope on top of user scope."""
+    """Set where a refused file tightened user scope to request scope. Ids must still belong to users."""
 
     @property
     def has_users(self) -> bool:
@@ -91,7 +91,7 @@ class Roster:
             max_running_tokens=self.defaults.max_running_tokens,
             max_sessions=self._max_sessions(self.defaults),
         )
-        """An unlisted tenant, but for its name."""
+        """The settings of every unlisted tenant. `find` adds the name, identity and share."""
 
         _check_ids("groups", document.groups)
         _check_ids("tenants", document.tenants)

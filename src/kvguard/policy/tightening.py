@@ -1,5 +1,6 @@
 """Takes from a refused file what tightens the policy in force, and nothing else.
 
+A mistake elsewhere in the file must not delay a revocation, a suspension or a lower limit.
 Nothing here changes a share or an identity, so restoring the file brings everything back.
 """
 
@@ -38,7 +39,7 @@ class _Tightening:
         self._written = dict(policy.roster.written)
         last_line = text.rstrip().rpartition("\n")[2]
         self._cut = self._remains.ends_broken and f"\n{last_line}" in decode_loosely(policy.content)
-        """Whether the file breaks off in a line that the policy has, so that the rest may be to come."""
+        """Whether the file breaks off inside a line of the file in force, and so may be half written."""
         self._listed: dict[str, dict[Place, float]] = defaultdict(dict)
         for place, keys in self._remains.keys.items():
             for key in keys:
@@ -138,6 +139,7 @@ class _Tightening:
         return roster
 
     def _stays(self, name: str, has_key: bool, past_the_end: bool) -> bool:
+        """Whether a tenant is kept. Without a table it is, if a cut or a mistake may be hiding that."""
         if name in self._places:
             return True
         if self._cut:
@@ -156,6 +158,7 @@ class _Tightening:
                     roster.tenants[narrowed.name] = narrowed
 
     def _narrow(self, tenant: Tenant, place: Place) -> Tenant:
+        """Return the tenant with each setting at the stricter of its present value and the file's."""
         changes = {
             name: value
             for name in ("suspended", *_ALLOWANCES)
@@ -165,7 +168,7 @@ class _Tightening:
         owner = place if groups[0] is None else ("groups", groups[0])
         scope = self._strictest(owner, "scope", tenant.settings.scope)
         if tenant.group is not None and tenant.group not in groups:
-            scope = "request"  # It may no longer use the group's cache, and has no other yet.
+            scope = "request"  # It has left the group's cache, and a refused file cannot give it another.
         if scope == "request" and (tenant.has_users or "user" in self._asked(owner, "scope")):
             changes["ids_by_user"] = True
         if scope != tenant.settings.scope:

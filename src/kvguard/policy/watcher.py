@@ -41,7 +41,7 @@ class PolicyWatcher:
         self, policy: Policy, settle: float = 1.0, vet: Callable[[Policy], object] = lambda policy: None
     ) -> None:
         self.policy = policy
-        """In force: the last file that was taken whole, less what refused files have taken away since."""
+        """The policy in force: the last file that was accepted in full, as refused files tightened it."""
         self.failing = False
         self.departures = Departures()
         self._whole = policy
@@ -60,7 +60,7 @@ class PolicyWatcher:
     def poll(self) -> Policy | None:
         """The new policy, or None. Raises PolicyError once for each bad version, and sets `failing`.
 
-        After an error, `policy` has what the bad version tightens.
+        Even after an error, `policy` has taken on whatever the bad version tightens.
         """
         if (policy := self.offer()) is not None:
             self.accept(policy)
@@ -79,7 +79,7 @@ class PolicyWatcher:
                 return None
             policy = self._judge(content)
         except PolicyError as error:
-            # The cause may lie outside the file, so it is tried again, for a twentieth of the time at most.
+            # The cause may lie outside the file, so it is tried again. Retries take at most 5% of the time.
             self._judged, self._retry_at = stamps, started + 20 * (time.monotonic() - started)
             failure = (fingerprint(content), str(error))
             if failure == self._last_failure:
@@ -116,7 +116,7 @@ class PolicyWatcher:
     def _settled(self, stamps: _Stamps) -> bool:
         if stamps != self._seen:
             self._seen, self._seen_at = stamps, time.monotonic()
-        # Watching for long enough also serves when the file is missing or its server's clock is ahead.
+        # Unchanged stamps are proof enough, also if the file is missing or its file server's clock is ahead.
         if time.monotonic() - self._seen_at >= self._settle:
             return True
         latest = max(stamp.changed_ns if stamp else 0 for stamp in stamps)

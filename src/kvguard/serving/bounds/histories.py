@@ -23,7 +23,7 @@ class Histories:
 
     def __init__(self) -> None:
         self.sessions: dict[str, dict[str, int]] = {}
-        """Each session's turns, oldest first: by request id, a number that is never used again."""
+        """Each session's turns, oldest first. It maps a request id, which may recur, to a unique number."""
         self._turns: OrderedDict[int, _Turn] = OrderedDict()
         self._numbers = itertools.count()
         self._tokens = 0

@@ -1,4 +1,4 @@
-"""Limits on the shape of JSON, checked while it arrives. Parsing costs time and memory by the value."""
+"""Limits on the shape of JSON, checked while it arrives. Each value costs time and memory to parse."""
 
 import re
 

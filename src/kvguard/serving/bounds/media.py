@@ -37,7 +37,7 @@ class MediaError(ValueError):
 
 
 def check_source(source: str, allowed: Allowed) -> None:
-    """Raise unless the policy allows this data URL, base64 text, URL or path. Symlinks are judged later."""
+    """Raise unless the policy allows this data URL, base64 text, URL or path. `Intake` checks symlinks."""
     if allowed == "any" or source.startswith("data:") or _BASE64.fullmatch(source[:_HEAD]):
         return
     if allowed == "inline":
@@ -55,7 +55,7 @@ class Intake:
         self._pixels = self._fetched = 0
 
     def take(self, kind: str, source: object) -> object:
-        """Check an image, a video or audio. Return a source that can only be read as what was checked."""
+        """Check an image, a video or audio. Return a source from which only the checked bytes can be read."""
         if isinstance(source, Image.Image):
             self._count(source)
         elif isinstance(source, bytes):

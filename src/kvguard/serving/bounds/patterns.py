@@ -23,6 +23,9 @@ MAX_RANGE_WIDTH = 2**19
 _parser: Any = importlib.import_module("re._parser")
 _compiler: Any = importlib.import_module("re._compiler")
 
+_Tree = Iterable[tuple[object, Any]]
+"""A pattern as Python parses it: pairs of an operator and its operands, of which each has its own kind."""
+
 _ATOMS = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
 _REPEATS = {"MAX_REPEAT": "", "MIN_REPEAT": "?", "POSSESSIVE_REPEAT": "+"}
 _ANCHORS = {
@@ -160,10 +163,10 @@ class Pattern:
             self._programs.clear()
         self._bytes[ord(character)] = self._kinds[kind]
 
-    def _emit(self, tree: Any, flags: int, timed: bool = False) -> str:
+    def _emit(self, tree: _Tree, flags: int, timed: bool = False) -> str:
         return "".join(self._emit_node(op, value, flags, timed) for op, value in tree)
 
-    def _emit_node(self, op: Any, value: Any, flags: int, timed: bool) -> str:
+    def _emit_node(self, op: object, value: Any, flags: int, timed: bool) -> str:
         name = str(op)
         if name in _ATOMS:
             return self._emit_class(op, value, flags)
@@ -185,7 +188,7 @@ class Pattern:
             return f"(?>{self._emit(value, flags, timed)})"
         raise _Untranslatable  # a backreference needs the characters themselves
 
-    def _emit_class(self, op: Any, value: Any, flags: int) -> str:
+    def _emit_class(self, op: object, value: object, flags: int) -> str:
         self._time_left()
         if (key := (repr((op, value)), flags)) not in self._atoms:
             state = _parser.State()
@@ -207,7 +210,7 @@ class Pattern:
         return _ANCHORS.get(name, r"\A")
 
     def _agree(self, meaning: str, value: bool) -> None:
-        """One alphabet serves only one meaning of a line's end, and of a word."""
+        """Raise if the pattern mixes two meanings of a line's end or of a word. The bytes encode one."""
         if self._meanings.setdefault(meaning, value) != value:
             raise _Untranslatable
 
@@ -219,7 +222,7 @@ class Pattern:
 
 def _linear(source: str) -> Any:
     """Return RE2's program, or None where it lacks the syntax or the room."""
-    # It would read a count of ten digits as text.
+    # RE2 would read a repeat count of ten digits as literal text.
     if re.search(r"\d{5}", source):
         return None
     options = re2.Options()
@@ -231,7 +234,7 @@ def _linear(source: str) -> Any:
         return None
 
 
-def _children(value: Any) -> Iterator[Any]:
+def _children(value: object) -> Iterator[_Tree]:
     if isinstance(value, _parser.SubPattern):
         yield value
     elif isinstance(value, tuple | list):
@@ -239,7 +242,7 @@ def _children(value: Any) -> Iterator[Any]:
             yield from _children(part)
 
 
-def _expanded(tree: Any) -> int:
+def _expanded(tree: _Tree) -> int:
     """Its size with each repeat written out as often as it must match, as `regex` compiles it."""
     total = 0
     for op, value in tree:
@@ -249,7 +252,7 @@ def _expanded(tree: Any) -> int:
     return total
 
 
-def _range_widths(tree: Any) -> Iterator[int]:
+def _range_widths(tree: _Tree) -> Iterator[int]:
     """Python compiles a range one character at a time, up to U+FFFF."""
     for op, value in tree:
         if str(op) == "IN":

@@ -15,7 +15,7 @@ MIN_COUNTED_CHARACTERS = 2**21
 _USUAL_CHARACTERS_PER_TOKEN = 4
 _PIECE = 16384
 _TOKENS_PER_CUT = 16
-"""Far more than cutting a text can add to its tokens."""
+"""Taken off each piece's count. Cutting a text in the middle of a word adds far fewer tokens."""
 _MIN_PROMPT_PARTS = 2**15
 _PROMPT_FIELDS = (
     *("text", "input_ids", "prompt", "suffix", "messages", "system", "instructions", "tools"),
@@ -39,7 +39,7 @@ class PromptLimit:
     keep: Literal["start", "end"] | None = None
     """Which part of a longer prompt the server keeps, if it truncates."""
     counting: bool = False
-    """Clients count a text's tokens to learn whether it fits, so it may be longer than the context."""
+    """For routes that only count tokens. Clients ask whether a text fits, so it may exceed the context."""
 
     @property
     def tokens(self) -> int:
@@ -50,9 +50,10 @@ class PromptLimit:
         return max(self.context * MAX_CHARACTERS_PER_TOKEN, MIN_COUNTED_CHARACTERS if self.counting else 0)
 
     def fit(self, text: str, count_tokens: Callable[[str], int]) -> str:
-        """Return `text`, or, when truncating, a part that still has too many tokens. Raises PromptError.
+        """Return `text`, or raise PromptError if it is sure to be too long.
 
-        A text that is only a little too long is returned: tokenizing it tells exactly.
+        A text that is only a little too long is returned, and the engine's own exact count refuses it. When
+        truncating, a part is returned that is still long enough for the engine to make the exact cut.
         """
         if len(text) <= max(self.tokens * _USUAL_CHARACTERS_PER_TOKEN, _PIECE):
             return text

@@ -4,6 +4,7 @@ A rule returns the value in its one plain type, so the engine never meets `4.0` 
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -24,7 +25,7 @@ class Rule:
         """Raises ValueError."""
         return self._adapter.validate_python(value)
 
-    def then(self, change: Any) -> "Rule":
+    def then(self, change: Callable[[Any], object]) -> "Rule":
         """Pass a value that the rule has accepted through `change`, which may raise ValueError."""
         return Rule(Annotated[self.annotation, AfterValidator(change)], self.wants)
 

@@ -6,7 +6,7 @@ _MAX_TENANTS = 4096
 
 
 class Allowance:
-    """For each tenant, a store of seconds that refills with a share of the time that passes."""
+    """A token bucket of seconds for each tenant. It holds `burst`, and refills by `share` each second."""
 
     def __init__(self, burst: float, share: float) -> None:
         self._burst, self._share = burst, share

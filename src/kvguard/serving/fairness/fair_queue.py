@@ -18,11 +18,11 @@ LOOKAHEAD = 256
 CONTEXT_PER_TOKEN = 1024
 """A decode step costs one token, and one more for this much context."""
 PATIENCE_STEPS = 16
-"""How long a request waits for room before it takes that of a tenant that holds no more than it asks for."""
+"""The least steps that a request waits for room before it is overdue, and may displace smaller tenants."""
 HORIZON = 256
 """The most requests that one pass orders, so that a long queue does not slow each step."""
 SPARE = 16
-"""How many more it orders than there are free slots, since the engine skips those that are not ready."""
+"""How many more requests it orders than there are free slots, since the engine skips unready ones."""
 MAX_IDLE_TENANTS = 1024
 
 
@@ -30,6 +30,7 @@ class Job(NamedTuple):
     """What fair service may know of a request."""
 
     request: Any
+    """The engine's own object, which is only handed back."""
     tenant: str
     quota: Quota
     tokens: int
@@ -41,7 +42,8 @@ class Job(NamedTuple):
     may_retract: bool = False
 
     @property
-    def claim(self) -> int:
+    def demand(self) -> int:
+        """The tokens that count against its tenant as soon as it is ordered."""
         return self.tokens + min(self.to_come, LOOKAHEAD)
 
 
@@ -50,7 +52,7 @@ class Capacity(NamedTuple):
     requests: int
 
     def part(self, tokens: float, requests: int, quota: Quota) -> float:
-        """Return the larger of the parts of the pool and of the request slots, by weight."""
+        """Return the fraction of the pool or of the request slots, whichever is larger, over the weight."""
         return max(tokens / self.tokens, requests / self.requests) / quota.weight
 
 
@@ -69,7 +71,7 @@ class _Holding:
         self.jobs.append(job)
         self.tokens += job.tokens + job.reserved
         self.committed += job.tokens + job.to_come
-        self.ahead += (job.claim - job.tokens) / job.quota.weight
+        self.ahead += (job.demand - job.tokens) / job.quota.weight
 
     def allows(self, job: Job) -> bool:
         """A request that is over the limit by itself runs alone."""
@@ -77,7 +79,7 @@ class _Holding:
         return limit is None or not self.jobs or self.committed + job.tokens + job.to_come <= limit
 
     def part_with(self, job: Job, capacity: Capacity) -> float:
-        return capacity.part(self.tokens + job.claim, len(self.jobs) + 1, job.quota)
+        return capacity.part(self.tokens + job.demand, len(self.jobs) + 1, job.quota)
 
 
 class _Holdings(dict[str, _Holding]):
@@ -140,7 +142,7 @@ class FairQueue:
             holding = holdings[job.tenant]
             holding.add(job)
             if (following := next(lines[job.tenant][1], None)) and holding.allows(following):
-                turn += job.claim / job.quota.weight
+                turn += job.demand / job.quota.weight
                 heapq.heappush(heap, (turn, at, following))
         return ordered
 
@@ -152,7 +154,8 @@ class FairQueue:
         self._waiting = {tenant: None for tenant in self._waiting if tenant in waiting} | waiting
         self._unfit_since = {t: since for t, since in self._unfit_since.items() if t in waiting}
         for tenant, holding in holdings.items():
-            # One that only runs may lag by its length, so a large request keeps the turn that it waited for.
+            # A tenant with nothing waiting may stay below the floor by the length of its running requests.
+            # So a large request that waited for its turn is not at once the first to give way.
             lag = 0 if tenant in waiting else sum(job.tokens / job.quota.weight for job in holding.jobs)
             self.served[tenant] = max(self.counter(tenant), self._floor - lag)
         if len(self.served) > len(holdings) + MAX_IDLE_TENANTS:
@@ -161,7 +164,11 @@ class FairQueue:
                 del self.served[tenant]
 
     def _first(self, heads: Sequence[Job], holdings: _Holdings, capacity: Capacity) -> int:
-        """Let a tenant pass one that found no room and asks for twice as much, until that one is overdue."""
+        """Return the index in `heads` of the request that goes first.
+
+        That is usually 0. But a request that found no room is passed by one whose tenant would hold half as
+        much or less, until it is overdue.
+        """
         first, bar = 0, math.inf
         for at, job in enumerate(heads):
             if (part := holdings[job.tenant].part_with(job, capacity)) <= bar:
@@ -171,14 +178,14 @@ class FairQueue:
         return first
 
     def _holds_the_line(self, job: Job, holdings: _Holdings, capacity: Capacity) -> bool:
-        """It is overdue, and would fit beside the tenants that it cannot make give way."""
+        """Whether nobody may pass it: it is overdue, and fits beside the tenants that it cannot displace."""
         if not self._is_overdue(job, holdings):
             return False
         staying = sum(h.tokens for t, h in holdings.items() if self.counter(t) <= self.counter(job.tenant))
         return not staying or staying + job.tokens + job.reserved < capacity.tokens
 
     def _is_overdue(self, job: Job, holdings: _Holdings) -> bool:
-        """Its tenant runs nothing, and while it waited others were served as many tokens as it has."""
+        """Whether its tenant runs nothing, and others got as many tokens as it has while it waited."""
         steps, work = self._unfit_since.get(job.tenant, (self._steps, self._work))
         waited = self._steps - steps >= PATIENCE_STEPS and self._work - work >= job.tokens
         return waited and not holdings[job.tenant].jobs
@@ -187,8 +194,8 @@ class FairQueue:
         """Return the requests to retract so that `job` gets a slot and `missing` tokens, or none.
 
         Within a tenant, the last of `running` goes first. A tenant gives way while it holds twice as much as
-        the waiting one would, so the reverse cannot follow. It gives up its last request only to one that is
-        overdue and less served.
+        the waiting one would, so it cannot displace that one in turn. It gives up its last request only to
+        one that is overdue and less served.
         """
         holdings = _Holdings(running)
         wanted, overdue = holdings[job.tenant].part_with(job, capacity), self._is_overdue(job, holdings)

@@ -22,9 +22,15 @@ _sandboxed: dict[str, Any] = {}
 
 
 class TriedCompiler:
-    """Stands in for XGrammar's compiler, whose work cannot be interrupted or survived once it has begun."""
+    """Stands in for XGrammar's compiler, which cannot be interrupted and may crash the whole process."""
 
-    def __init__(self, compiler: Any, tokenizer_info: Any, sandbox: Sandbox, seconds: float) -> None:
+    def __init__(
+        self,
+        compiler: xgrammar.GrammarCompiler,
+        tokenizer_info: xgrammar.TokenizerInfo,
+        sandbox: Sandbox,
+        seconds: float,
+    ) -> None:
         self._compiler, self._sandbox, self._seconds = compiler, sandbox, seconds
         self._tokenizer_info = tokenizer_info
         self._lock = threading.Lock()
@@ -54,7 +60,7 @@ def _load(vocabulary: str) -> None:
     _sandboxed["mask"] = xgrammar.allocate_token_bitmask(1, _sandboxed["info"].vocab_size)
 
 
-def _try(method: str, args: Any, kwargs: Any) -> None:
+def _try(method: str, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     compiler = xgrammar.GrammarCompiler(_sandboxed["info"], cache_enabled=False)
     try:
         compiled = getattr(compiler, method)(*args, **kwargs)
@@ -103,6 +109,6 @@ class Lanes:
 
 
 def _yield_to_scheduler() -> None:
-    """On Linux a priority is one thread's, and that of the threads that it starts."""
+    """On Linux, `nice` applies only to the calling thread and to the threads that it starts."""
     with contextlib.suppress(OSError):
         os.nice(10)

@@ -13,7 +13,7 @@ class Quota(NamedTuple):
     max_running_tokens: int | None = None
 
 
-# Health checks and warm-ups: by this weight they are always the least served.
+# With this weight, health checks and warm-ups always count as the least served, and so go first.
 _SERVER = dict.fromkeys((SYSTEM, PUBLIC), Quota(weight=1e12))
 
 

@@ -1,4 +1,4 @@
-"""Trying work that may crash, run for hours or fill the memory, in a process that can be lost."""
+"""Trying work that may crash, run for hours or fill the memory, in a disposable process."""
 
 import contextlib
 import gc
@@ -16,7 +16,7 @@ from setproctitle import setproctitle
 
 
 class Sandbox:
-    """Forks a small parent for its trials at once. Make it early: forking a large process stalls it."""
+    """Forks a helper at once, which forks each trial. Make it early: forking a large process stalls it."""
 
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
@@ -26,11 +26,11 @@ class Sandbox:
         theirs.close()
 
     def prepare(self, work: Callable[[], object]) -> bool:
-        """Run trusted work in the parent of all later trials, which inherit what it leaves behind."""
+        """Run trusted work in the helper. All later trials inherit what it leaves in memory."""
         return self._send(b"p", work)
 
     def survives(self, work: Callable[[], object], seconds: float, memory: int) -> bool:
-        """Whether the work returns within these seconds and further bytes. It must be picklable."""
+        """Whether the work returns in time, within `memory` more bytes. It must be picklable."""
         return self._send(b"t", (work, seconds, memory))
 
     def close(self) -> None:
