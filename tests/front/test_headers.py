@@ -1,5 +1,7 @@
 import asyncio
 import json
+import os
+import subprocess
 import sys
 import tracemalloc
 from typing import get_args
@@ -91,6 +93,28 @@ def test_any_headers_give_a_refusal_or_the_tenant_that_the_key_allows(folder, mi
         assert any(context.key.encode() in value for _, value in headers)
         assert context.key in (folder.keys["gateway"], folder.keys.get(context.tenant.name))
         assert not context.tenant.name.startswith("kvguard/")
+
+
+KEY_TO_TICKET = """
+import asyncio, os, sys
+from kvguard import Policy
+from kvguard.serving.identity.callers import identify, look_up
+from kvguard.serving.identity.tickets import Tickets
+from kvguard.serving.routes import find_route
+
+policy, headers = Policy.load(sys.argv[1]), [(b"x-api-key", os.environb[b"KEY"])]
+context = look_up(policy, asyncio.run(identify(policy, find_route("POST", "/generate"), headers)))
+_, ticket = Tickets(policy).issue(context.tenant, context.user, None)
+print(ticket, *{"torch", "sglang", "kvguard.serving.tenancy"} & set(sys.modules))
+"""
+
+
+def test_a_key_gives_its_ticket_with_a_policy_and_no_server(folder):
+    command = [sys.executable, "-c", KEY_TO_TICKET, folder.path]
+    printed = subprocess.check_output(command, env=os.environ | {"KEY": folder.keys["acme"]}, text=True)
+    ticket, *needless_modules = printed.split()
+    policy = Policy.load(folder.path)
+    assert (policy.keyring.open_ticket(ticket), needless_modules) == (policy.namespace("acme"), [])
 
 
 def test_a_websocket_is_closed_even_to_a_tenant(folder, middleware):
