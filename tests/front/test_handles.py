@@ -45,6 +45,14 @@ def test_a_repeated_id_is_an_error_to_its_own_tenant_alone(site):
         assert site.ask("globex", "hello", rid="busy").json()["meta_info"]["id"] == "busy"
 
 
+def test_a_refusal_at_the_limit_spares_the_running_request_whose_id_it_repeats(site):
+    site.until(lambda: site.status()["tenants"]["small"]["running"] == 0)
+    with site.stream("small", rid="retried") as running:
+        assert site.ask("small", "", text=["one", "two"], rid=["retried", "new"]).status_code == 429
+        assert site.goes_on(running)
+    site.until(lambda: site.status()["tenants"]["small"]["running"] == 0)
+
+
 def test_a_batchs_ids_are_echoed(site):
     for rid, echoed in (("b", ["b_0", "b_1"]), (["x", "y"], ["x", "y"])):
         outputs = site.ask("acme", "", text=["one", "two"], rid=rid).json()

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Container, Iterable
 
+from kvguard.policy import Tenant
 from kvguard.serving.fairness.limits import Lease
 from kvguard.serving.identity.context import RequestContext
 from kvguard.serving.identity.handles import Handles
@@ -37,19 +38,21 @@ class ModelCall:
         if not all(isinstance(name, str) and name in allowed and name in loaded for name in adapters):
             raise Refusal("adapter_refused", "this tenant has no such LoRA adapter")
 
-    def begin(self, rids: list[str], sequences: int) -> None:
-        """Count the sequences against `max_running_requests`, or raise Refusal. `rids` are server ids."""
-        if (tenant := self.context.tenant) is None:
-            return
+    def begin(self, tenant: Tenant, client_rids: Iterable[object], sequences: int) -> list[str]:
+        """Count the sequences against `max_running_requests`, and return the server ids. Raises Refusal."""
+        rids = [self.handles.request(rid) for rid in client_rids]
         self._lease = self.tenancy.limits.take(tenant, sequences, rids)
+        # Only after the limit has passed. A refusal aborts the context's ids, and one of these may belong
+        # to a request of the same holder that is still running.
+        self._own(rids)
         self.tenancy.usage.counts["requests", self._label] += sequences
         self.tenancy.usage.counts["running", self._label] += sequences
+        return rids
 
-    def register(self, client_rid: object) -> str:
-        """Return a sequence's server id, by which it is aborted if the request is ended."""
+    def add_sample(self, client_rid: object) -> str:
+        """Return the server id of a sequence that `begin` counted, but that had no id yet."""
         rid = self.handles.request(client_rid)
-        self._rids.append(rid)
-        self.context.rids.add(rid)
+        self._own([rid])
         return rid
 
     def ticket(self, client_salt: str | None) -> tuple[str, str]:
@@ -69,10 +72,14 @@ class ModelCall:
         self.tenancy.usage.counts["cached_tokens", self._label] += cached
 
     def finish(self) -> None:
-        """Give back what `begin` and `register` took. A second call does nothing."""
+        """Give back what `begin` and `add_sample` took. A second call does nothing."""
         self.context.rids.difference_update(self._rids)
         self._rids.clear()
         if (lease := self._lease) is not None:
             self._lease = None
             self.tenancy.limits.give_back(lease)
             self.tenancy.usage.counts["running", self._label] -= lease.count
+
+    def _own(self, rids: list[str]) -> None:
+        self._rids += rids
+        self.context.rids.update(rids)

@@ -63,12 +63,12 @@ class GenerateCall(ModelCall):
 
     def enter(self) -> None:
         """Once SGLang has expanded the batch and given each item an id: key the ids, and count the items."""
-        if self.context.tenant is None:
+        if (tenant := self.context.tenant) is None:
             return
         obj = self.obj
-        rids = [self.register(rid) for rid in ([obj.rid] if obj.is_single else obj.rid)]
+        sequences = obj.batch_size * getattr(obj, "parallel_sample_num", 1)
+        rids = self.begin(tenant, [obj.rid] if obj.is_single else obj.rid, sequences)
         obj.rid = rids[0] if obj.is_single else rids
-        self.begin(rids, obj.batch_size * getattr(obj, "parallel_sample_num", 1))
 
     def stamp(self, item: RequestInput, tokenized: TokenizedInput) -> None:
         """For each tokenized item: overwrite whatever salt or ticket the client sent with the server's."""
@@ -224,7 +224,7 @@ def regenerate_rid(original: Hook, obj: RequestInput) -> object:
     call.raise_if_ended()
     rid = original(obj)
     if call.context.tenant is not None:
-        obj.rid = call.register(rid)
+        obj.rid = call.add_sample(rid)
     return obj.rid
 
 
