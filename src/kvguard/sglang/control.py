@@ -1,4 +1,4 @@
-"""Commands from the front to the schedulers.
+"""Commands from the HTTP process to the schedulers.
 
 They ride on SGLang's dumper-control request: the one message with a free-form body and reply that
 reaches every rank of every replica at the same step. Each function returns one reply a replica.
