@@ -8,6 +8,7 @@ import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 
 from kvguard.sglang.hooks import attach
+from kvguard.sglang.runtime import runtime_of
 from kvguard.sglang.scheduler import hooks
 
 now = time.perf_counter_ns
@@ -46,12 +47,13 @@ def run_event_loop(original, scheduler):
     runner.model.forward = lambda ids, positions, batch, **_: LogitsProcessorOutput(
         logits[: batch.batch_size]
     )
-    if pages := getattr(scheduler.tree_cache, "pages", None):
+    if os.environ.get("KVGUARD_POLICY"):
+        runtime = runtime_of(scheduler)
         report = torch.zeros((256, 8, 3), dtype=torch.int64)  # the shape that a GPU reports at batch 64
         reports = [report[:size] for size in range(256)]
-        pages.ledger._gate = lambda tags, claims, table, rows, *_: reports[rows.shape[0]]
-        pages.ledger._untag = lambda tags, freed, *_: freed
-        pages.healer.audit_idle = lambda: None  # nothing is tagged without the gate
+        runtime.guard.ledger._gate = lambda tags, claims, table, rows, *_: reports[rows.shape[0]]
+        runtime.guard.ledger._untag = lambda tags, freed, *_: freed
+        runtime.healer.audit_idle = lambda: None  # nothing is tagged without the gate
 
     run_batch, steps, last = scheduler.run_batch, [], None
 

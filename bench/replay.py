@@ -43,7 +43,7 @@ def replay(requests: list[dict], policy: Policy, cache_tokens: int, mode: str) -
         "hit_percent": round(100 * hit / total, 3),
         "tenants": len(seen),
         "first_requests_with_a_private_hit": across,
-        "ownership_violations": harness.pages.incidents.counts.total() if harness.pages else None,
+        "ownership_violations": harness.guard.incidents.counts.total() if harness.guard else None,
     }
 
 

@@ -9,7 +9,6 @@ import json
 import time
 from array import array
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,15 +20,17 @@ from kvguard.testing.harness import Harness
 
 # isort: split
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InitLoadBackParams
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_context, get_parallel
 
+from kvguard.pages.engine import Step
+from kvguard.sglang import backend
 from kvguard.sglang.cpu import host_pools
-from kvguard.sglang.features.hicache.host_pages import HostPages
+from kvguard.sglang.features import hicache
+from kvguard.sglang.features.hicache.host_pool import HostPool
 from kvguard.sglang.features.hicache.radix_cache import TieredRadixCache
 from kvguard.sglang.features.hicache.storage import context_of
+from kvguard.sglang.features.hicache.tiers import Tiers
 from kvguard.sglang.flags import features
-from kvguard.sglang.scheduler import backend
 from kvguard.sglang.versions import IS_1_0
 from kvguard.testing.host_faults import host_census
 from kvguard_kernels.tags import Kind
@@ -69,7 +70,7 @@ class TieredHarness(Harness):
         self.between_steps()
 
     def prefetch(self, req) -> None:
-        self.cache.prefetching = req
+        self.cache.expect_prefetch(req)
         tokens = req.origin_input_ids
         self.cache.prefetch_from_storage(
             *(req.cache_request_handle, self.cache.root_node.id, tokens),
@@ -145,7 +146,7 @@ def start(stored, monkeypatch, request):
         with monkeypatch.context() as patch:
             patch.setattr(backend, "assemble", tiered)
             harness = TieredHarness(policy, page_size=PAGE, **harness)
-        harness.cache.guard_tiers(policy, model.get)
+        hicache.install(harness.runtime, model.get)
         return harness
 
     return start
@@ -170,7 +171,7 @@ def test_pages_come_back_whole_from_the_host_and_from_storage(start, stored, wri
     harness.flush()
     assert host_census(harness.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
     assert harness.load() == 16
-    assert not harness.pages.incidents.counts.total()
+    assert not harness.guard.incidents.counts.total()
 
 
 def test_a_selective_write_through_stores_what_is_used_twice(start, stored):
@@ -201,7 +202,7 @@ def test_a_page_that_went_to_another_tenant_before_the_copy_ran_never_comes_back
     for buffer in harness.buffers:
         buffer[page * PAGE] = -MARK
     assert_nothing_is_kept(harness, stored)
-    assert harness.pages.incidents.counts["stale_entry"] == 1
+    assert harness.guard.incidents.counts["stale_entry"] == 1
 
 
 @both_write_policies
@@ -213,11 +214,8 @@ def test_a_copy_that_ends_before_fused_attention_s_verdict_is_read(start, stored
     harness.gate(req, slots)
     harness.forward(req, slots)
     rows = torch.tensor([req.kv.req_pool_idx])
-    harness.pages.ledger.flags[rows] = flagged * (Kind.OWNER << 32 | 1)
-    batch = SimpleNamespace(
-        reqs=[req], req_pool_indices=rows, forward_mode=ForwardMode.EXTEND, prefix_lens=[0]
-    )
-    harness.pages.read_flags(batch, 1000, None)
+    harness.guard.ledger.flags[rows] = flagged * (Kind.OWNER << 32 | 1)
+    harness.guard.read_flags(Step(1000, [req.kvguard], rows, None, None, None), [0], None)
     harness.finish(req)
     if flagged:
         assert_nothing_is_kept(harness, stored)
@@ -226,7 +224,7 @@ def test_a_copy_that_ends_before_fused_attention_s_verdict_is_read(start, stored
         assert harness.load() == 16
 
 
-def test_the_host_copy_of_a_spoiled_node_is_zeroed(start):
+def test_the_host_copy_of_a_stale_node_is_zeroed(start):
     harness = start(storage=None)
     harness.serve(ACME, PROMPT)
     harness.drain()
@@ -283,7 +281,7 @@ def test_loaded_pages_count_towards_the_reservation_and_copied_ones_towards_the_
     ],
 )
 def test_a_free_zeroes_its_own_host_pages_and_no_other(start, mla, layout):
-    pool = start(layout=layout, mla=mla, storage=None).cache.tree_core.host.pool
+    pool = start(layout=layout, mla=mla, storage=None).cache.tree_core.tiers.host.pool
     slots = pool.alloc(5 * PAGE)
     pool.kv_buffer.fill_(MARK)
     pool.free(torch.cat([slots[PAGE : 2 * PAGE], slots[3 * PAGE : 4 * PAGE]]))
@@ -348,14 +346,14 @@ def test_another_model_or_kv_format_under_the_same_served_name_misses(start, sto
         put(stored, STORED_PAGES, dtype)
     harness = start(**change)
     assert harness.load() == 0
-    assert harness.cache.storage_rejects() == 0
+    assert harness.runtime.feature(Tiers).status()["storage_rejects"] == 0
 
 
 def test_two_files_that_change_places_are_a_counted_miss(start, stored):
     put(stored, dict(zip(STORED_PAGES, reversed(STORED_PAGES.values()), strict=True)))
     harness = start()
     assert harness.load() == 0
-    assert harness.cache.storage_rejects() == 1
+    assert harness.runtime.feature(Tiers).status()["storage_rejects"] == 1
 
 
 def test_a_backend_that_reads_the_host_pool_itself_is_refused(start):
@@ -371,14 +369,15 @@ def test_no_other_way_leads_to_a_backend(start):
 
 
 def test_a_second_or_unknown_host_pool_is_refused(start):
-    cache = start(storage=None).cache
-    pool = cache.tree_core.host.pool
+    harness = start(storage=None)
+    cache = harness.cache
+    pool = cache.tree_core.tiers.host.pool
     cache.host_pool_group.entries *= 2
     with pytest.raises(UnguardedError, match="one KV pool"):
-        cache.guard_tiers(POLICY, MODEL.get)
+        hicache.install(harness.runtime, MODEL.get)
     pool.layout = "page_first_kv_split"
     with pytest.raises(UnguardedError, match="--hicache-mem-layout page_first_kv_split"):
-        HostPages(pool, scrub=True)
+        HostPool(cache.tree_core, pool, check=True, scrub=True)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def test_only_the_public_part_of_a_prompt_is_shared(policy, page_size, followed)
     ]
     assert hits == [public, 24, public, public]
     assert harness.cache.tree_core.protected_size() == harness.cache.pins.public.pinned_tokens == 24
-    assert not harness.pages.incidents.counts.total()
+    assert not harness.guard.incidents.counts.total()
 
 
 @pytest.mark.parametrize("fields", [{"extra_key": "x"}, {"lora_id": "adapter"}])
@@ -180,4 +180,4 @@ def test_a_running_request_cannot_put_back_what_was_erased(policy, how):
     assert census(harness.cache) == {"free": 230, "cached": 26, "twice": 0, "lost": 0, "residue": 0}
     assert (harness.serve(acme, prompt), harness.serve(globex, prompt)) == (16, 25)
     assert harness.serve(acme, prompt) == (25 if how == "purge" else 16)
-    assert not harness.pages.incidents.counts.total()
+    assert not harness.guard.incidents.counts.total()

@@ -13,8 +13,10 @@ from kvguard.testing.oracle import OracleHarness
 # isort: split
 from kvguard.errors import TicketError
 from kvguard.pages import Ledger, Scrubber, Verdict
+from kvguard.pages.engine import Step
+from kvguard.pages.guard import PageGuard
 from kvguard.policy import CacheSettings, Keyring
-from kvguard.sglang.scheduler import admission, page_guard
+from kvguard.sglang import namespaces
 from kvguard.sglang.tree import radix_cache
 from kvguard_kernels import reference
 from kvguard_kernels.tags import POSITION_BITS
@@ -38,7 +40,7 @@ def step(harness, req, slots=None):
 
 
 def last_incident(harness, policy, req):
-    harness.pages.settle()
+    harness.guard.settle()
     assert req.kvguard.incident is not None
     events = [json.loads(line) for line in policy.event_log.read_text().splitlines()]
     return next(event for event in events if event["id"] == req.kvguard.incident)
@@ -126,10 +128,10 @@ def test_evicting_a_stale_node_leaves_the_pages_new_holder_alone(policy, page_si
     harness.cache.make_room(12)
     newcomer = start(harness, policy.namespace("left"), list(range(40, 66)), checkpoint=False)
     step(harness, holder)
-    harness.pages.settle()
+    harness.guard.settle()
     assert (holder.kvguard.incident, holder.read_wrong, newcomer.kvguard.incident) == (None, False, None)
     assert_whole(harness)
-    assert harness.pages.incidents.counts["stray_free"] == 1
+    assert harness.guard.incidents.counts["stray_free"] == 1
 
 
 def test_a_stale_node_does_not_vouch_for_its_reused_page(policy):
@@ -154,26 +156,20 @@ def test_kv_that_fused_attention_flags_late_is_taken_out_of_the_tree(policy):
     writer = start(harness, acme, PROMPT)
     step(harness, writer)
     row = torch.tensor([writer.kv.req_pool_idx])
-    harness.pages.ledger.flags[row] = 2 << 32 | 9
-    batch = types.SimpleNamespace(
-        reqs=[writer],
-        req_pool_indices=row,
-        forward_iter=10**6,
-        seq_lens_cpu=torch.tensor([len(PROMPT) + 1]),
-        forward_mode=types.SimpleNamespace(is_decode=lambda: True),
-    )
-    harness.pages.read_flags(batch, batch.forward_iter, None)
+    harness.guard.ledger.flags[row] = 2 << 32 | 9
+    flagged = Step(10**6, [writer.kvguard], row, None, None, None)
+    harness.guard.read_flags(flagged, [len(PROMPT)], None)
     harness.finish(writer)
     reader, bystander = start(harness, acme, [*PROMPT, 7, 8]), start(harness, acme, [*PROMPT, 9])
     assert (reader.cached_tokens, bystander.cached_tokens) == (13, 12)
-    harness.pages.settle_result(batch)
+    harness.runtime.settle_result(flagged.number)
     assert last_incident(harness, policy, reader)["kind"] == "stale_entry"
     assert bystander.kvguard.incident is None
     assert_whole(harness)
     assert harness.serve(acme, [*PROMPT, 7, 8]) == 12
 
 
-def test_a_spoiled_public_prefix_is_computed_again(policy):
+def test_a_stale_public_prefix_is_computed_again(policy):
     harness = OracleHarness(policy, public=[PROMPT])
     victim = start(harness, policy.namespace("reserving"), PROMPT + OTHER)
     harness.allocator.free(harness.row(victim)[3:4].long())
@@ -225,13 +221,13 @@ def test_sparse_attentions_indexer_cache_is_guarded_with_its_pages(policy):
 def test_a_forged_ticket_is_refused(policy):
     def request(ticket):
         return types.SimpleNamespace(
-            sampling_params=types.SimpleNamespace(custom_params={admission.TICKET: ticket})
+            sampling_params=types.SimpleNamespace(custom_params={namespaces.TICKET: ticket})
         )
 
     acme = policy.namespace("acme")
-    assert admission.open_ticket(policy.keyring, request(policy.keyring.issue_ticket(acme))) == acme
+    assert namespaces.open_ticket(policy.keyring, request(policy.keyring.issue_ticket(acme))) == acme
     with pytest.raises(TicketError):
-        admission.open_ticket(policy.keyring, request(Keyring(b"x" * 32).issue_ticket(acme)))
+        namespaces.open_ticket(policy.keyring, request(Keyring(b"x" * 32).issue_ticket(acme)))
 
 
 def gate_blind_to(word, mask):
@@ -265,7 +261,7 @@ def skip_the_checkpoint_gate(patch):
 
     def unsettled(cache, req):
         with pytest.MonkeyPatch.context() as inner:
-            inner.setattr(page_guard.PageGuard, "settle", lambda *_: None)
+            inner.setattr(PageGuard, "settle", lambda *_: None)
             return may_insert(cache, req)
 
     patch.setattr(radix_cache.GuardedRadixCache, "_may_insert", unsettled)
@@ -282,7 +278,7 @@ def free_whatever_a_node_names(patch):
 
 SABOTAGES = {
     "drop the salt": (
-        lambda patch: patch.setattr(admission, "set_salt", lambda *_: None),
+        lambda patch: patch.setattr(namespaces, "set_salt", lambda *_: None),
         test_owner_hits_and_neighbour_does_not,
     ),
     "skip the owner check": (gate_blind_to(0, -1), test_another_tenants_page_is_never_read),

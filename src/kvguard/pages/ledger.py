@@ -12,7 +12,7 @@ import torch
 
 from kvguard.pages.verdict import Verdict
 from kvguard_kernels import reference
-from kvguard_kernels.gate import REPORT_WORDS, gate
+from kvguard_kernels.gate import gate
 from kvguard_kernels.tags import CLAIM_WORDS, POSITION_BITS
 from kvguard_kernels.untag import ANY_SERIAL, untag
 
@@ -26,6 +26,15 @@ class Claim(NamedTuple):
     adopted_len: int = 0
     seal: int = 0
     """The sum of `kvguard_kernels.tags.seal` over the adopted pages."""
+
+
+class Run(NamedTuple):
+    """Consecutive tokens in pages that one admission allocated."""
+
+    owner: int
+    serial: int
+    start: int
+    length: int
 
 
 class Ledger:
@@ -57,7 +66,7 @@ class Ledger:
 
     def write_claims(self, claims: Mapping[int, Claim]) -> None:
         """Set these rows' claims. A row's flag is cleared when its serial changes."""
-        words = self._upload([(row, *claim[:-1], _signed(claim.seal)) for row, claim in claims.items()])
+        words = self.upload([(row, *claim[:-1], _signed(claim.seal)) for row, claim in claims.items()])
         rows = words[:, 0]
         if self.fused:
             if self._flags_read is not None:
@@ -77,7 +86,7 @@ class Ledger:
         spans = None
         if writes is not None:
             offsets = itertools.accumulate((count for _, count in writes), initial=0)
-            spans = self._upload([(start, at) for (start, _), at in zip(writes, offsets, strict=False)])
+            spans = self.upload([(start, at) for (start, _), at in zip(writes, offsets, strict=False)])
         return Verdict(
             self._gate(
                 self.tags, self.claims, req_to_token, rows, seq_lens, out_cache_loc, spans, self.page_size
@@ -89,9 +98,7 @@ class Ledger:
         with torch.cuda.stream(forward_stream):
             if forward_stream is not None:
                 rows.record_stream(forward_stream)
-            report = self.flags.new_zeros((len(rows), 1, REPORT_WORDS))
-            report[:, 0, 0] = self.flags[rows]
-            verdict = Verdict(report)
+            verdict = Verdict.of(self.flags[rows])
         self._flags_read = verdict.copied
         return verdict
 
@@ -131,9 +138,9 @@ class Ledger:
     def owner_of(self, page: int) -> int:
         return int(self.tags[page, 0].item())
 
-    def holds(self, slots: torch.Tensor, runs: Sequence[tuple[int, int, int, int]]) -> list[bool]:
-        """Say of each run (owner, serial, first position, length) whether its part of `slots` is its own."""
-        owner, serial, start, length = self._upload(runs).unbind(1)
+    def holds(self, slots: torch.Tensor, runs: Sequence[Run]) -> list[bool]:
+        """Say of each run whether its part of `slots` is its own."""
+        owner, serial, start, length = self.upload(runs).unbind(1)
         run = torch.arange(len(runs), device=slots.device).repeat_interleave(length)
         position = torch.arange(len(run), device=slots.device) + (start + length - length.cumsum(0))[run]
         page = slots // self.page_size
@@ -149,7 +156,8 @@ class Ledger:
     def clear(self) -> None:
         self.tags.zero_()
 
-    def _upload(self, words: Sequence[Sequence[int]]) -> torch.Tensor:
+    def upload(self, words: Sequence[int] | Sequence[Sequence[int]]) -> torch.Tensor:
+        """Copy numbers to the device without waiting for it."""
         pinned = torch.tensor(words, dtype=torch.int64, pin_memory=self._cuda)
         return pinned.to(self.tags.device, non_blocking=True)
 

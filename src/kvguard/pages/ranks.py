@@ -14,7 +14,8 @@ class Ranks:
         self.rank = 0 if cpu_group is None else cpu_group.rank()
 
     def highest(self, values: Sequence[int]) -> list[int]:
-        if self.alone:
+        """Return, for each place in `values`, the highest that any rank has there. Waits for all ranks."""
+        if self.alone or not values:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.int64)
         torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MAX, self._group)

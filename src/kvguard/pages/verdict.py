@@ -4,6 +4,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from kvguard_kernels.gate import REPORT_WORDS
 from kvguard_kernels.tags import NO_PAGE, Kind
 
 _SEAL_FAULT = Kind.SEAL.value << 32 | NO_PAGE
@@ -20,6 +21,13 @@ class Verdict:
             self.copied = torch.cuda.current_stream(report.device).record_event()
         else:
             self._report = report
+
+    @classmethod
+    def of(cls, faults: torch.Tensor) -> "Verdict":
+        """For a check that gives one fault a request, and no seal."""
+        report = faults.new_zeros((len(faults), 1, REPORT_WORDS))
+        report[:, 0, 0] = faults
+        return cls(report)
 
     def read(self) -> tuple[npt.NDArray[np.int64], int]:
         """Return each request's fault (0 for none) and the pages checked. Waits for the copy alone."""

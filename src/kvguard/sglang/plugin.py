@@ -32,8 +32,7 @@ def _register(selected: bool) -> None:
 
         attach(transfers.HOOKS)
     if selected:
-        from kvguard.sglang import start
-        from kvguard.sglang.scheduler import backend
+        from kvguard.sglang import backend, start
 
         start.attach_all()
     # Last, so that the flag is unknown unless all before it has worked.

@@ -7,6 +7,7 @@ from kvguard.policy import Policy
 from kvguard.sglang import versions
 from kvguard.sglang.features.disaggregation.hooks import HOOKS as DISAGGREGATION_HOOKS
 from kvguard.sglang.features.hicache.hooks import HOOKS as HICACHE_HOOKS
+from kvguard.sglang.features.speculation.hooks import HOOKS as SPECULATION_HOOKS
 from kvguard.sglang.flags import features
 from kvguard.sglang.hooks import Hook, attach, verify
 from kvguard.sglang.http.generate import HOOKS as GENERATE_HOOKS
@@ -52,6 +53,7 @@ _ALL: tuple[dict[str, Hook], ...] = (
     HTTP_HOOKS,
     CACHE_HOOKS,
     GENERATE_HOOKS,
+    SPECULATION_HOOKS,  # inside the scheduler's
     SCHEDULER_HOOKS,
     OUTPUT_HOOKS,
     FAIRNESS_HOOKS,

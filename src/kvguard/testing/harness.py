@@ -15,6 +15,7 @@ import torch
 
 from kvguard.cache.public import PublicPrefixes
 from kvguard.pages import Scrubber
+from kvguard.pages.engine import Step
 from kvguard.policy import CacheSettings, Namespace, Policy
 from kvguard.serving.fairness.quotas import Quotas
 from kvguard.sglang import cpu
@@ -35,8 +36,8 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from kvguard.sglang import versions
-from kvguard.sglang.scheduler import admission, backend, pools
+from kvguard.sglang import backend, namespaces, steps, versions
+from kvguard.sglang.pools import layouts
 from kvguard.sglang.scheduler.turns import Turns
 from kvguard.sglang.tree import warmup
 
@@ -96,17 +97,17 @@ class Harness:
             **versions.one_pool_tree(),
         )
         self.cache: Any
-        self.pages = None
+        self.guard = None
         self.guarded = policy is not None
         if policy is None:
             self.cache = UnifiedRadixCache(params)
         else:
-            ledger = pools.new_ledger(self.allocator, self.rows) if policy.guard.check_pages else None
-            scrubber = Scrubber(pools.page_buffers(self.allocator) or ()) if policy.guard.scrub else None
+            ledger = layouts.new_ledger(self.allocator, self.rows) if policy.guard.check_pages else None
+            scrubber = Scrubber(layouts.page_buffers(self.allocator) or ()) if policy.guard.scrub else None
             prefixes = PublicPrefixes(public, page_size, policy.keyring)
-            self.cache = backend.assemble(params, policy, prefixes, ledger, scrubber)
+            self.runtime = backend.assemble(params, policy, prefixes, ledger, scrubber)
+            self.cache, self.guard = self.runtime.cache, self.runtime.guard
             self.cache.configure(policy.shares if shares is None else shares, policy.unlisted_settings)
-            self.pages = self.cache.pages
             self._turns = Turns(Quotas.of(policy))
         self._policy = versions.schedule_policy(schedule_policy, self.cache)
         self.between_steps()
@@ -115,7 +116,7 @@ class Harness:
         req = Req(f"{next(self._numbers):032x}", "", array("q", prompt), SamplingParams(), **fields)
         req.namespace = namespace
         if self.guarded:
-            admission.admit(req, namespace)
+            namespaces.enter_namespace(req, namespace)
             self._turns.arrived(req)
         elif self._salted:
             req.cache_salt = namespace.salt
@@ -127,7 +128,9 @@ class Harness:
         if versions.IS_1_0:
             queue[:] = ordered
         if self.guarded:
-            scheduler = SimpleNamespace(tree_cache=self.cache, max_running_requests=self.rows.size)
+            scheduler: Any = SimpleNamespace(
+                token_to_kv_pool_allocator=self.allocator, max_running_requests=self.rows.size
+            )
             queue[:] = self._turns.order(scheduler, queue, running=())
 
     def prefill(self, req: Any) -> torch.Tensor | None:
@@ -157,10 +160,12 @@ class Harness:
 
     def gate(self, req: Any, slots: torch.Tensor) -> None:
         """Launch the gate for the step that writes `slots`. Its verdict stays pending."""
-        if self.pages is not None:
+        if self.guard is not None:
             end = req.kv.kv_committed_len
             rows, lens = torch.tensor([req.kv.req_pool_idx]), torch.tensor([end])
-            self.pages.check([req], rows, lens, slots, [(end - len(slots), len(slots))], next(self._numbers))
+            steps.admit(self.guard, self.cache, [req])
+            writes = [(end - len(slots), len(slots))]
+            self.guard.check(Step(next(self._numbers), [req.kvguard], rows, lens, slots, writes))
 
     def checkpoint(self, req: Any) -> None:
         common.checkpoint_kv_cache(req, self.cache)
@@ -195,12 +200,12 @@ class Harness:
         """Do what kvguard does each time round the scheduler's loop."""
         if not self.guarded:
             return
-        if self.pages is not None and not self.running:
-            self.pages.healer.audit_idle()
-        self.cache.tidy()
+        if self.runtime.healer is not None and not self.running:
+            self.runtime.healer.audit_idle()
+        self.runtime.tidy()
         if not self.cache.pins.ready:
             for req in warmup.warm_up_requests(self.cache.pins, vocab_size=1 << 20):
-                req.namespace = req.kvguard.namespace
+                vars(req)["namespace"] = req.kvguard.namespace
                 self.run(req)
 
     def flush(self) -> None:

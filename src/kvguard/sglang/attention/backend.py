@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvguard.errors import UnguardedError
 from kvguard.sglang.attention.support import check_options, refuse
-from kvguard.sglang.scheduler import pools
+from kvguard.sglang.pools import layouts
 from kvguard_kernels import Guard, PagedKV, Splits, decode_attention, extend_attention
 
 _UNCHECKED_KERNELS = (
@@ -27,7 +27,7 @@ _UNCHECKED_KERNELS = (
 class GuardedAttnBackend(TritonAttnBackend):
     def __init__(self, runner: Any) -> None:
         super().__init__(runner)
-        ledger = pools.ledger_of(runner)
+        ledger = layouts.ledger_of(runner)
         ledger.fused = True
         self._guard = Guard(ledger.tags, ledger.claims, ledger.flags, ledger.page_size)
         uncompiled: Any = torch.compiler.disable

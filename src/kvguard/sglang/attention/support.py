@@ -11,7 +11,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 
 from kvguard.errors import UnguardedError
 from kvguard.policy import Policy
-from kvguard.sglang.scheduler import pools
+from kvguard.sglang.pools import layouts
 from kvguard_kernels.paged import check_support
 
 # Arguments of SGLang's kernels that tune them, or repeat what we know, and never change a result.
@@ -71,7 +71,7 @@ def _server_features(runner: Any) -> Iterator[str]:
         yield "the CPU without TRITON_INTERPRET=1"
     if interpreted and runner.dtype == torch.bfloat16:
         yield "bfloat16 in Triton's interpreter, which gets it wrong"
-    if not pools.is_plain(runner.token_to_kv_pool_allocator):
+    if not layouts.is_plain(runner.token_to_kv_pool_allocator):
         yield f"a KV pool other than plain MHA or MLA ({type(runner.token_to_kv_pool).__name__})"
     if runner.model_config.is_encoder_decoder:
         yield "cross attention"

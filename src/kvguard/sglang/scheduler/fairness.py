@@ -8,7 +8,8 @@ from typing import Any
 from kvguard.serving.fairness.fair_queue import keeping_order
 from kvguard.sglang import versions
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.scheduler.turns import Turns, job_of
+from kvguard.sglang.protocols import Batch, Req, Scheduler
+from kvguard.sglang.scheduler.turns import job_of, turns_of
 
 _MANAGERS = "sglang.srt.managers"
 _SCHEDULER = f"{_MANAGERS}.scheduler.Scheduler"
@@ -21,47 +22,44 @@ else:
     _SORT = f"{_ADMISSION}.SchedulePolicy.calc_priority"
     _RETRACTION_ORDER = f"{_MANAGERS}.schedule_batch.ScheduleBatch._get_decode_retraction_order"
 
-_pass: contextvars.ContextVar[tuple[Any, Any] | None] = contextvars.ContextVar("fair pass", default=None)
+_pass: contextvars.ContextVar[tuple[Scheduler, Batch] | None] = contextvars.ContextVar(
+    "fair pass", default=None
+)
 """The scheduler and its running batch, while it builds a prefill batch."""
 
 
-def _turns(scheduler: Any) -> Turns:
-    turns: Turns = scheduler.tree_cache.setup.turns
-    return turns
-
-
-def _contested() -> tuple[Any, Any] | None:
+def _contested() -> tuple[Scheduler, Batch] | None:
     current = _pass.get()
-    return current if current is not None and _turns(current[0]).active else None
+    return current if current is not None and turns_of(current[0]).active else None
 
 
 def _verdict(name: str) -> Any:
     return pkgutil.resolve_name(f"{_ADMISSION}:AddReqResult")[name]
 
 
-def _add_request_to_queue(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+def _add_request_to_queue(original: Hook, scheduler: Any, req: Req, *args: Any, **kwargs: Any) -> None:
     original(scheduler, req, *args, **kwargs)
     if hasattr(req, "kvguard"):
-        _turns(scheduler).arrived(req)
+        turns_of(scheduler).arrived(req)
 
 
-def _abort_on_queued_limit(original: Hook, scheduler: Any, req: Any) -> bool:
+def _abort_on_queued_limit(original: Hook, scheduler: Any, req: Req) -> bool:
     """A retracted request was admitted once, so a full queue does not end it."""
     limit = scheduler.max_queued_requests
     full = limit is not None and len(scheduler.waiting_queue) >= limit
-    if full and (req.is_retracted or _turns(scheduler).free_place(scheduler, req)):
+    if full and (req.is_retracted or turns_of(scheduler).free_place(scheduler, req)):
         return False
     return bool(original(scheduler, req))
 
 
-def _should_defer_prefill(original: Hook, scheduler: Any, running_batch: Any) -> bool:
-    turns = _turns(scheduler)
+def _should_defer_prefill(original: Hook, scheduler: Any, running_batch: Batch) -> bool:
+    turns = turns_of(scheduler)
     return bool(original(scheduler, running_batch)) or (
         turns.active and turns.owes_decode(running_batch) and _chunk_keeps_room(scheduler, running_batch)
     )
 
 
-def _chunk_keeps_room(scheduler: Any, running_batch: Any) -> bool:
+def _chunk_keeps_room(scheduler: Scheduler, running_batch: Batch) -> bool:
     """SGLang runs the next chunk whether it fits or not, so a decode step must not take its room."""
     if (req := scheduler.chunked_req) is None:
         return True
@@ -70,8 +68,8 @@ def _chunk_keeps_room(scheduler: Any, running_batch: Any) -> bool:
     return bool(free - running_batch.new_tokens_required_next_decode() > needed)
 
 
-def _get_new_batch_prefill(original: Hook, scheduler: Any, running_batch: Any) -> Any:
-    turns = _turns(scheduler)
+def _get_new_batch_prefill(original: Hook, scheduler: Any, running_batch: Batch) -> Any:
+    turns = turns_of(scheduler)
     turns.review(scheduler, running_batch)
     tries = not running_batch.batch_is_full
     token = _pass.set((scheduler, running_batch))
@@ -89,7 +87,7 @@ def _get_new_batch_prefill(original: Hook, scheduler: Any, running_batch: Any) -
     return plan
 
 
-def _slots_are_full(scheduler: Any, plan: Any) -> bool:
+def _slots_are_full(scheduler: Scheduler, plan: Any) -> bool:
     running, batch = plan.running_batch, plan.batch_to_run
     chunk_alone = batch is None or batch.reqs == [scheduler.chunked_req]
     taken = len(running.reqs) + (batch is not None)
@@ -102,17 +100,17 @@ def _calc_priority(original: Hook, policy: Any, waiting: Any, *args: Any, **kwar
     if (current := _contested()) is not None:
         scheduler, running_batch = current
         reqs = ordered if versions.IS_1_0 else waiting
-        reqs[:] = _turns(scheduler).order_for_prefill(scheduler, reqs, running_batch)
+        reqs[:] = turns_of(scheduler).order_for_prefill(scheduler, reqs, running_batch)
         if scheduler.chunked_req is not None and not running_batch.batch_is_full:
-            _turns(scheduler).share_chunk(scheduler, reqs)
+            turns_of(scheduler).share_chunk(scheduler, reqs)
     return ordered
 
 
-def _add_chunked_req(original: Hook, adder: Any, req: Any, *args: Any) -> Any:
+def _add_chunked_req(original: Hook, adder: Any, req: Req, *args: Any) -> Any:
     """Leave part of the step to other tenants' short prompts."""
     if (current := _contested()) is None or adder.rem_chunk_tokens is None:
         return original(adder, req, *args)
-    left = _turns(current[0]).beside_chunk
+    left = turns_of(current[0]).beside_chunk
     unit = math.lcm(adder.page_size, current[0].truncation_align_size or 1)
     if left and (limit := (adder.rem_chunk_tokens - left) // unit * unit) > 0:
         adder.chunked_req_limit = min(limit, adder.chunked_req_limit or limit)
@@ -123,11 +121,11 @@ def _add_chunked_req(original: Hook, adder: Any, req: Any, *args: Any) -> Any:
     return unfinished
 
 
-def _add_one_req(original: Hook, adder: Any, req: Any, has_chunked_req: bool, **kwargs: Any) -> Any:
+def _add_one_req(original: Hook, adder: Any, req: Req, has_chunked_req: bool, **kwargs: Any) -> Any:
     if (current := _contested()) is None:
         return original(adder, req, has_chunked_req, **kwargs)
     scheduler, running_batch = current
-    turns, uncached = _turns(scheduler), req.seqlen - req.prefix_len
+    turns, uncached = turns_of(scheduler), req.seqlen - req.prefix_len
     if req not in turns.admissible:
         running_batch.batch_is_full = not adder.can_run_list and not running_batch.is_empty()
         return _verdict("OTHER")
@@ -143,26 +141,26 @@ def _add_one_req(original: Hook, adder: Any, req: Any, has_chunked_req: bool, **
     return result
 
 
-def _select_prefill_admission(original: Hook, adder: Any, req: Any, **kwargs: Any) -> Any:
+def _select_prefill_admission(original: Hook, adder: Any, req: Req, **kwargs: Any) -> Any:
     """SGLang follows one chunked request at a time, and 0.5 stops if a second pool cuts another."""
     admission = original(adder, req, **kwargs)
     second = kwargs.get("has_chunked_req") and getattr(admission, "is_chunked", False)
     return _verdict("OTHER") if second else admission
 
 
-def _update_running_batch(original: Hook, scheduler: Any, batch: Any) -> Any:
-    if (turns := _turns(scheduler)).active:
+def _update_running_batch(original: Hook, scheduler: Any, batch: Batch) -> Any:
+    if (turns := turns_of(scheduler)).active:
         turns.make_room(scheduler, batch)
     return original(scheduler, batch)
 
 
-def _run_batch(original: Hook, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    if (turns := _turns(scheduler)).active and batch.reqs:
+def _run_batch(original: Hook, scheduler: Any, batch: Batch, *args: Any, **kwargs: Any) -> Any:
+    if (turns := turns_of(scheduler)).active and batch.reqs:
         turns.charge(scheduler, batch)
     return original(scheduler, batch, *args, **kwargs)
 
 
-def _retraction_order(original: Hook, reqs: list[Any]) -> list[int]:
+def _retraction_order(original: Hook, reqs: list[Req]) -> list[int]:
     """When the pool runs out, SGLang retracts from the end of this list."""
     places = {reqs[at]: at for at in original(reqs)}
     return [places[job.request] for job in keeping_order(map(job_of, places))]
@@ -172,7 +170,7 @@ def _order_preallocation(original: Hook, entrance: Any, *args: Any, **kwargs: An
     """A decode server admits a request by allocating its prompt's pages, right after this poll."""
     original(entrance, *args, **kwargs)
     scheduler = entrance.scheduler
-    turns = _turns(scheduler)
+    turns = turns_of(scheduler)
     turns.review(scheduler, scheduler.running_batch)
     if not turns.active or not entrance.queue:
         return

@@ -16,7 +16,8 @@ from kvguard.serving.fairness.allowance import Allowance
 from kvguard.serving.fairness.grammars import Lanes, TriedCompiler
 from kvguard.serving.fairness.sandbox import Sandbox
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.scheduler.admission import open_ticket
+from kvguard.sglang.namespaces import open_ticket
+from kvguard.sglang.runtime import runtime_of
 from kvguard.sglang.scheduler.patterns import REQ
 
 TOO_SLOW = "the grammar takes too long to match: simplify it"
@@ -121,9 +122,7 @@ def _process_req_with_grammar(original: Hook, manager: Any, req: Any) -> Any:
     ):
         scheduler = manager.scheduler
         admitted = getattr(req, "kvguard", None)
-        namespace = (
-            admitted.namespace if admitted else open_ticket(scheduler.tree_cache.setup.policy.keyring, req)
-        )
+        namespace = admitted.namespace if admitted else open_ticket(runtime_of(scheduler).policy.keyring, req)
         scheduler.kvguard_grammars.tenant = namespace.tenant
     return original(manager, req)
 

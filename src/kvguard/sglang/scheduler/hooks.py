@@ -7,32 +7,36 @@ from sglang.srt.managers.io_struct import DumperControlReqInput, DumperControlRe
 from sglang.srt.runtime_context import get_parallel
 
 from kvguard.cache.expiry import TICK_SECONDS
-from kvguard.sglang import control
+from kvguard.sglang import control, steps
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.scheduler import commands, incidents, intake, queue, speculation, top_logprobs
-from kvguard.sglang.scheduler.admission import admit, open_ticket
+from kvguard.sglang.namespaces import enter_namespace, open_ticket
+from kvguard.sglang.protocols import Batch, Req
+from kvguard.sglang.runtime import runtime_of
+from kvguard.sglang.scheduler import commands, intake, queue, top_logprobs
 from kvguard.sglang.tree import warmup
+from kvguard.sglang.withholding import violation, withhold_output
 
 
-def _add_request_to_queue(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+def _add_request_to_queue(original: Hook, scheduler: Any, req: Req, *args: Any, **kwargs: Any) -> None:
     if not hasattr(req, "kvguard"):
-        admit(req, open_ticket(scheduler.tree_cache.setup.policy.keyring, req))
+        enter_namespace(req, open_ticket(runtime_of(scheduler).policy.keyring, req))
         intake.disarm(scheduler, req)
     original(scheduler, req, *args, **kwargs)
     if req.kvguard.incident is None:
         queue.fit_or_refuse(scheduler, req)
-    else:  # retracted with a bad verdict pending
-        reason = incidents.finish_reason(req.kvguard.incident)
+    else:  # it was retracted, and its last verdict was bad
+        reason = violation(req.kvguard)
         queue.abort(scheduler, req, reason.message, reason.status_code)
 
 
 def _process_input_requests(original: Hook, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     """Every event loop passes here between steps, when no page is allocated but not yet tagged."""
     original(scheduler, *args, **kwargs)
-    cache = scheduler.tree_cache
-    cache.tidy()
-    if cache.pins.declared and not cache.pins.warming and _has_whole_weights(scheduler.weight_updater):
-        for req in warmup.warm_up_requests(cache.pins, scheduler.model_config.vocab_size):
+    runtime = runtime_of(scheduler)
+    runtime.tidy()
+    pins = runtime.cache.pins
+    if pins.declared and not pins.warming and _has_whole_weights(scheduler.weight_updater):
+        for req in warmup.warm_up_requests(pins, scheduler.model_config.vocab_size):
             scheduler._add_request_to_queue(req)
 
 
@@ -41,29 +45,31 @@ def _has_whole_weights(updater: Any) -> bool:
     return updater._session is None and not updater.offload_tags
 
 
-def _run_batch(original: Hook, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    pages = scheduler.tree_cache.pages
-    if pages is None or batch.forward_mode.is_idle():
+def _run_batch(original: Hook, scheduler: Any, batch: Batch, *args: Any, **kwargs: Any) -> Any:
+    """The gate is launched ahead of the forward, and nobody waits for its verdict here."""
+    runtime = runtime_of(scheduler)
+    if (guard := runtime.guard) is None or batch.forward_mode.is_idle():
         return original(scheduler, batch, *args, **kwargs)
-    step = scheduler.forward_ct + 1
-    pages.check_batch(batch, step)
+    step = steps.step_of(batch, scheduler.forward_ct + 1)
+    if step.writes is not None:
+        steps.admit(guard, runtime.cache, batch.reqs)
+    guard.check(step)
     result = original(scheduler, batch, *args, **kwargs)
-    if pages.ledger.fused:
-        pages.read_flags(batch, step, scheduler.tree_cache.setup.forward_stream)
+    if guard.ledger.fused:
+        starts = batch.seq_lens_cpu - 1 if step.writes is None else [start for start, _ in step.writes]
+        guard.read_flags(step, starts, runtime.forward_stream)
     return result
 
 
-def _process_batch_result(original: Hook, scheduler: Any, batch: Any, result: Any) -> None:
-    pages = scheduler.tree_cache.pages
-    if pages is not None:
-        pages.settle_result(batch)
-    if pages is None or not pages.failing:
+def _process_batch_result(original: Hook, scheduler: Any, batch: Batch, result: Any) -> None:
+    """Every token leaves through here, so here a failed request's is withheld."""
+    failing = runtime_of(scheduler).settle_result(batch.forward_iter)
+    if not failing:
         original(scheduler, batch, result)
         return
-    ending = [(req, len(req.output_ids)) for req in batch.reqs if req in pages.failing]
+    ending = [(req, len(req.output_ids)) for req in batch.reqs if req.kvguard in failing]
     for req, _ in ending:
-        incidents.withhold_output(req, batch.forward_mode.is_decode())
-    speculation.hide_acceptance(batch, result, pages.failing)
+        withhold_output(req, batch.forward_mode.is_decode())
     original(scheduler, batch, result)
     for req, right_tokens in ending:
         del req.output_ids[right_tokens:]  # a session's next turn would begin with the rest
@@ -72,24 +78,24 @@ def _process_batch_result(original: Hook, scheduler: Any, batch: Any, result: An
 
 
 def _on_idle(original: Hook, scheduler: Any) -> None:
-    cache = scheduler.tree_cache
+    runtime = runtime_of(scheduler)
     if scheduler.is_fully_idle():
-        if not cache.pins.ready:
-            cache.pins.warming = False  # the warm-up was aborted, so it is sent again
-        if cache.pages is not None:
-            if cache.setup.audited_step != scheduler.forward_ct:
-                cache.setup.audited_step = scheduler.forward_ct
-                cache.pages.healer.audit_idle()
-            cache.tidy()
+        if not runtime.cache.pins.ready:
+            runtime.cache.pins.warming = False  # the warm-up was aborted, so it is sent again
+        if runtime.healer is not None:
+            if runtime.audited_step != scheduler.forward_ct:
+                runtime.audited_step = scheduler.forward_ct
+                runtime.healer.audit_idle()
+            runtime.tidy()
     original(scheduler)
 
 
 def _poll_timeout_aborts(original: Hook, scheduler: Any) -> list[Any]:
     """Only rank 0 is asked this, and what it answers goes to all ranks: so its clock is everyone's."""
     messages: list[Any] = original(scheduler)
-    cache = scheduler.tree_cache
-    if cache.shares.longest_ttl and (now := time.monotonic()) >= cache.setup.next_tick:
-        cache.setup.next_tick = now + TICK_SECONDS
+    runtime = runtime_of(scheduler)
+    if runtime.cache.shares.longest_ttl and (now := time.monotonic()) >= runtime.next_tick:
+        runtime.next_tick = now + TICK_SECONDS
         messages.append(DumperControlReqInput(method=control.METHOD, body={"command": "tick", "now": now}))
     return messages
 
@@ -114,6 +120,5 @@ HOOKS: dict[str, Hook] = {
     f"{_SCHEDULER}.on_idle": _on_idle,
     f"{_SCHEDULER}._poll_timeout_aborts": _poll_timeout_aborts,
     f"{_SCHEDULER}.handle_dumper_control": _handle_dumper_control,
-    **speculation.HOOKS,
     **top_logprobs.HOOKS,
 }

@@ -10,7 +10,9 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
 from kvguard.errors import TicketError, type_and_place
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.scheduler.admission import open_ticket
+from kvguard.sglang.namespaces import open_ticket
+from kvguard.sglang.protocols import Req, Scheduler
+from kvguard.sglang.runtime import runtime_of
 
 logger = logging.getLogger(__name__)
 
@@ -18,10 +20,10 @@ logger = logging.getLogger(__name__)
 _FATAL = (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError)
 
 
-def handle_request(original: Hook, scheduler: Any, recv_req: Any, **kwargs: Any) -> None:
+def handle_request(original: Hook, scheduler: Scheduler, recv_req: Any, **kwargs: Any) -> None:
     """The ticket is checked before a session's history, a grammar or media are touched."""
     try:
-        namespace = open_ticket(scheduler.tree_cache.setup.policy.keyring, recv_req)
+        namespace = open_ticket(runtime_of(scheduler).policy.keyring, recv_req)
     except TicketError as error:
         _refuse(scheduler, recv_req, str(error), HTTPStatus.FORBIDDEN)
         return
@@ -38,7 +40,7 @@ def handle_request(original: Hook, scheduler: Any, recv_req: Any, **kwargs: Any)
         scheduler.abort_request(AbortReq(rid=recv_req.rid))  # it may already be in a queue
 
 
-def disarm(scheduler: Any, req: Any) -> None:
+def disarm(scheduler: Scheduler, req: Req) -> None:
     """Turn a new request that no batch may hold into one dummy token that ends with an error.
 
     SGLang reads a row's output at its last token, so a row with none would get its neighbour's.
@@ -52,6 +54,6 @@ def disarm(scheduler: Any, req: Any) -> None:
         scheduler.init_req_max_new_tokens(req)
 
 
-def _refuse(scheduler: Any, recv_req: Any, message: str, status: HTTPStatus) -> None:
+def _refuse(scheduler: Scheduler, recv_req: Any, message: str, status: HTTPStatus) -> None:
     refusal = AbortReq(rid=recv_req.rid, finished_reason=FINISH_ABORT(message, status).to_json())
     scheduler.ipc_channels.send_to_tokenizer.send_output(refusal, recv_req)

@@ -1,34 +1,32 @@
 """Finding and ending requests, wherever in the scheduler they are."""
 
 from http import HTTPStatus
-from typing import Any
 
 from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
+from kvguard.sglang.protocols import Req, Scheduler
+from kvguard.sglang.runtime import runtime_of
 
-def unfinished(scheduler: Any) -> list[Any]:
+
+def unfinished(scheduler: Scheduler) -> list[Req]:
     """Return the queued and running requests, in one order on every rank."""
-    reqs = {*scheduler.waiting_queue, *scheduler.collect_inflight_reqs(), scheduler.chunked_req} - {None}
-    if (role := scheduler.tree_cache.role) is not None:
-        reqs.update(role.queued())
-    return sorted((req for req in reqs if not req.finished()), key=lambda req: req.kvguard.arrival)
+    reqs = {*scheduler.waiting_queue, *scheduler.collect_inflight_reqs(), *runtime_of(scheduler).queued()}
+    going = [req for req in {*reqs, scheduler.chunked_req} if req is not None and not req.finished()]
+    return sorted(going, key=lambda req: req.kvguard.arrival)
 
 
-def abort(scheduler: Any, req: Any, message: str, status: HTTPStatus) -> None:
+def abort(scheduler: Scheduler, req: Req, message: str, status: int) -> None:
     """SGLang's own abort, which lets a running request's next token out: not for a failed page check."""
-    req.kvguard.abort_reason = FINISH_ABORT(message, status)
-    reason = req.kvguard.abort_reason.to_json()
-    scheduler.abort_request(AbortReq(rid=req.rid, finished_reason=reason, abort_message=message))
+    req.kvguard.abort_reason = reason = FINISH_ABORT(message, status)
+    scheduler.abort_request(AbortReq(rid=req.rid, finished_reason=reason.to_json(), abort_message=message))
 
 
-def fit_or_refuse(scheduler: Any, req: Any) -> None:
+def fit_or_refuse(scheduler: Scheduler, req: Req) -> None:
     """Hold a queued request to the pool less reservations and pins. One that never fits blocks the queue."""
-    shares, params = scheduler.tree_cache.shares, req.sampling_params
-    if (
-        shares.room == shares.pool_tokens
-        or req.kvguard.namespace is scheduler.tree_cache.pins.public.namespace
-    ):
+    cache, params = runtime_of(scheduler).cache, req.sampling_params
+    shares = cache.shares
+    if shares.room == shares.pool_tokens or req.kvguard.namespace is cache.pins.public.namespace:
         return
     page, prompt = scheduler.page_size, len(req.origin_input_ids)
     # SGLang admits only with a page and a token to spare, and one token more under `ignore_eos`.

@@ -6,17 +6,18 @@ from typing import Any
 from sglang.srt.environ import envs
 
 from kvguard.sglang import versions
+from kvguard.sglang.protocols import Req
 
 MOST_RESERVED: int = envs.SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION.get()
 """SGLang keeps room for at most this many of a request's new tokens."""
 
 
-def can_resume(req: Any) -> bool:
+def can_resume(req: Req) -> bool:
     """SGLang ends a retracted beam search, and would repeat these other outputs."""
     return not (req.beam_group or req.input_embeds is not None or req.return_hidden_states or req.to_finish)
 
 
-def retract(scheduler: Any, batch: Any, victims: Collection[Any]) -> None:
+def retract(scheduler: Any, batch: Any, victims: Collection[Req]) -> None:
     """Their prompts stay in the cache until something else needs the room."""
     for req in victims:
         if versions.IS_1_0:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable, Iterator
 from http import HTTPStatus
-from typing import Any
+from typing import cast
 
 from sglang.srt.mem_cache.common import match_kv_cache
 
 from kvguard.serving.fairness.fair_queue import CONTEXT_PER_TOKEN, Capacity, FairQueue, Job, longest_line
 from kvguard.serving.fairness.quotas import Quotas
+from kvguard.sglang.protocols import Batch, Req, Scheduler
+from kvguard.sglang.runtime import runtime_of
 from kvguard.sglang.scheduler import queue, retraction
 
 RETRY_STEPS = 4
@@ -19,30 +21,30 @@ class Turns:
     def __init__(self, quotas: Quotas) -> None:
         self.active = False
         """False while one tenant without a limit has the server to itself. SGLang then decides alone."""
-        self.admissible: dict[Any, Job] = {}
+        self.admissible: dict[Req, Job] = {}
         """What the pass under way may admit, in order."""
         self.beside_chunk = 0
         """How many of its tokens the chunked request leaves to those."""
         self._quotas = quotas
         self._fair = FairQueue()
         self._lone: str | None = None
-        self._unfit: tuple[Any, float] | None = None
+        self._unfit: tuple[Req, float] | None = None
         """The request that stopped the last pass, and how many tokens it lacked."""
         self._next_try = 0
         self._last_prefilled: float | None = None
         """If the last step decoded nothing: the counter of the most served tenant in it."""
 
-    def configure(self, scheduler: Any, quotas: Quotas) -> None:
+    def configure(self, scheduler: Scheduler, quotas: Quotas) -> None:
         self._quotas = quotas
         for req in queue.unfinished(scheduler):
             self.arrived(req)
 
-    def arrived(self, req: Any) -> None:
+    def arrived(self, req: Req) -> None:
         quota = req.kvguard.quota = self._quotas[_tenant(req)]
         if _tenant(req) != self._lone or quota.max_running_tokens is not None:
             self.active, self._lone, self._next_try = True, None, 0
 
-    def review(self, scheduler: Any, running_batch: Any) -> None:
+    def review(self, scheduler: Scheduler, running_batch: Batch) -> None:
         """Before a pass. SGLang stops trying once a request does not fit, but another tenant's might."""
         if self.active and scheduler.forward_ct >= self._next_try:
             self._next_try = scheduler.forward_ct + RETRY_STEPS
@@ -51,9 +53,9 @@ class Turns:
         if self.active and (not running_batch.batch_is_full or scheduler.chunked_req is not None):
             self._unfit = None
 
-    def _rest_if_alone(self, scheduler: Any, running_batch: Any) -> None:
-        role, lone = scheduler.tree_cache.role, None
-        groups = _running(scheduler, running_batch), scheduler.waiting_queue, role.queued() if role else ()
+    def _rest_if_alone(self, scheduler: Scheduler, running_batch: Batch) -> None:
+        lone = None
+        groups = _running(scheduler, running_batch), scheduler.waiting_queue, runtime_of(scheduler).queued()
         for req in (req for group in groups for req in group):
             if lone not in (None, _tenant(req)) or req.kvguard.quota.max_running_tokens is not None:
                 return
@@ -61,9 +63,9 @@ class Turns:
         self.active, self._lone, self._fair = False, lone, FairQueue()
         self._unfit = self._last_prefilled = None
 
-    def order(self, scheduler: Any, waiting: Iterable[Any], running: Iterable[Any]) -> list[Any]:
+    def order(self, scheduler: Scheduler, waiting: Iterable[Req], running: Iterable[Req]) -> list[Req]:
         """Return all of `waiting`: first those that may be admitted, which `admissible` then names."""
-        lines: dict[str, list[Any]] = {}
+        lines: dict[str, list[Req]] = {}
         for req in (waiting := list(waiting)):
             lines.setdefault(_tenant(req), []).append(req)
         jobs = self._fair.order(
@@ -74,32 +76,33 @@ class Turns:
         self.admissible = {job.request: job for job in jobs}
         return [*self.admissible, *(req for req in waiting if req not in self.admissible)]
 
-    def order_for_prefill(self, scheduler: Any, waiting: Iterable[Any], running_batch: Any) -> list[Any]:
+    def order_for_prefill(
+        self, scheduler: Scheduler, waiting: Iterable[Req], running_batch: Batch
+    ) -> list[Req]:
         return self.order(scheduler, waiting, _running(scheduler, running_batch))
 
-    def found_no_room(self, req: Any, missing: float) -> None:
+    def found_no_room(self, req: Req, missing: float) -> None:
         self._unfit = req, missing
         self._fair.found_no_room(_tenant(req))
 
-    def note_full_slots(self, scheduler: Any, running_batch: Any) -> None:
+    def note_full_slots(self, scheduler: Scheduler, running_batch: Batch) -> None:
         """With no slot free, SGLang looks at no request. The first in order is then the one without room."""
         if self._unfit is None and scheduler.waiting_queue:
             self.order_for_prefill(scheduler, scheduler.waiting_queue, running_batch)
             if self.admissible:
                 self.found_no_room(next(iter(self.admissible)), 0)
 
-    def admitted(self, req: Any, computed: int) -> None:
+    def admitted(self, req: Req, computed: int) -> None:
         """`computed` tokens of its prompt are about to be."""
         self._fair.admitted(_tenant(req))
         # Each prefill buys some decoding, so that retraction cannot undo all that a request gains.
         safe = len(req.output_ids) + min(4 + computed // 32, 128)
         req.kvguard.safe_until = max(req.kvguard.safe_until, safe)
 
-    def charge(self, scheduler: Any, batch: Any) -> None:
+    def charge(self, scheduler: Scheduler, batch: Batch) -> None:
         """Count a step. Nothing is counted while nobody waits."""
         self._last_prefilled = None
-        role = scheduler.tree_cache.role
-        if not (scheduler.waiting_queue or scheduler.chunked_req or role):
+        if not (scheduler.waiting_queue or scheduler.chunked_req or runtime_of(scheduler).has_queues):
             return
         decodes = not batch.forward_mode.is_extend()
         decoding = dict.fromkeys(batch.reqs if decodes else batch.decoding_reqs or ())
@@ -108,13 +111,15 @@ class Turns:
         if not decoding:
             self._last_prefilled = max(self._fair.counter(_tenant(req)) for req in prefilling)
 
-    def count(self, prefilling: Iterable[Any], decoding: Iterable[Any] = ()) -> None:
+    def count(self, prefilling: Iterable[Req], decoding: Iterable[Req] = ()) -> None:
         """Computing a retracted request anew is no service to its tenant."""
-        costs = [(req, 0 if req.retracted_stain else req.extend_len) for req in prefilling]
+        costs: list[tuple[Req, float]] = [
+            (req, 0 if req.retracted_stain else req.extend_len) for req in prefilling
+        ]
         costs += [(req, 1 + req.seqlen / CONTEXT_PER_TOKEN) for req in decoding]
         self._fair.charge((_tenant(req), req.kvguard.quota, cost) for req, cost in costs)
 
-    def owes_decode(self, running_batch: Any) -> bool:
+    def owes_decode(self, running_batch: Batch) -> bool:
         """SGLang prefills whenever it can, so a flood of prompts would stop everybody's output."""
         if self._last_prefilled is None or running_batch.is_empty() or running_batch.is_prefill_only:
             return False
@@ -123,7 +128,7 @@ class Turns:
             return True  # room is made at a decode step
         return any(self._fair.counter(tenant) < self._last_prefilled for tenant in going_on)
 
-    def share_chunk(self, scheduler: Any, waiting: list[Any]) -> None:
+    def share_chunk(self, scheduler: Scheduler, waiting: list[Req]) -> None:
         """Put first the short prompts that may run beside the next chunk of a more served tenant.
 
         SGLang follows one chunked request at a time, so a prompt must fit whole. The chunk keeps a quarter.
@@ -131,7 +136,7 @@ class Turns:
         chunked, counter = scheduler.chunked_req, self._fair.counter
         unit = math.lcm(scheduler.page_size, scheduler.truncation_align_size or 1)
         budget = scheduler.chunked_prefill_size or 0
-        if chunked.seqlen - chunked.extend_end < budget:
+        if chunked is None or chunked.seqlen - chunked.extend_end < budget:
             return  # the last chunk, which leaves room by itself
         room, passing, stopped = budget - max(budget // 4, unit), {}, {_tenant(chunked)}
         for req, job in self.admissible.items():
@@ -149,7 +154,7 @@ class Turns:
         self.admissible = passing
         waiting.sort(key=lambda req: req not in passing)
 
-    def make_room(self, scheduler: Any, batch: Any) -> None:
+    def make_room(self, scheduler: Scheduler, batch: Batch) -> None:
         """Just before a decode step, where SGLang itself retracts.
 
         A result in flight is then read before the victims can be admitted again, and so is dropped.
@@ -163,9 +168,9 @@ class Turns:
             retraction.retract(scheduler, batch, [victim.request for victim in victims])
             self._next_try = 0
 
-    def free_place(self, scheduler: Any, req: Any) -> bool:
+    def free_place(self, scheduler: Scheduler, req: Req) -> bool:
         """In a full queue, end the newest request of a tenant that has more places than `req`'s would."""
-        lines: dict[str, list[Any]] = {}
+        lines: dict[str, list[Req]] = {}
         for waiting in scheduler.waiting_queue:
             if not waiting.is_retracted:
                 lines.setdefault(_tenant(waiting), []).append(waiting)
@@ -177,19 +182,25 @@ class Turns:
         return tenant is not None
 
 
-def _tenant(req: Any) -> str:
-    tenant: str = req.kvguard.namespace.tenant
-    return tenant
+def turns_of(scheduler: Scheduler) -> Turns:
+    """They begin with the policy that the scheduler started with. A reload configures them."""
+    if (turns := vars(scheduler).get("kvguard_turns")) is None:
+        turns = vars(scheduler)["kvguard_turns"] = Turns(Quotas.of(runtime_of(scheduler).policy))
+    return cast(Turns, turns)
 
 
-def job_of(req: Any) -> Job:
+def _tenant(req: Req) -> str:
+    return req.kvguard.namespace.tenant
+
+
+def job_of(req: Req) -> Job:
     to_come = max((req.sampling_params.max_new_tokens or 0) - len(req.output_ids), 0)
     return Job(
         req, _tenant(req), req.kvguard.quota, req.seqlen, to_come, min(to_come, retraction.MOST_RESERVED)
     )
 
 
-def _running_job(scheduler: Any, req: Any) -> Job:
+def _running_job(scheduler: Scheduler, req: Req) -> Job:
     job = job_of(req)
     ratio = 1 if req.sampling_params.ignore_eos else scheduler.new_token_ratio_tracker.current
     worthwhile = len(req.output_ids) >= req.kvguard.safe_until and job.to_come > 2 * RETRY_STEPS
@@ -200,16 +211,16 @@ def _running_job(scheduler: Any, req: Any) -> Job:
     )
 
 
-def _running(scheduler: Any, running_batch: Any) -> Iterator[Any]:
+def _running(scheduler: Scheduler, running_batch: Batch) -> Iterator[Req]:
     yield from (req for req in running_batch.reqs if not req.finished())
     if scheduler.chunked_req is not None:
         yield scheduler.chunked_req
 
 
-def _resumed_first(line: list[Any]) -> list[Any]:
+def _resumed_first(line: list[Req]) -> list[Req]:
     """SGLang queues a retracted request last, which would stop its stream for the whole of a flood."""
     return sorted(line, key=lambda req: not req.is_retracted)
 
 
-def _capacity(scheduler: Any) -> Capacity:
-    return Capacity(scheduler.tree_cache.shares.room, scheduler.max_running_requests)
+def _capacity(scheduler: Scheduler) -> Capacity:
+    return Capacity(runtime_of(scheduler).cache.shares.room, scheduler.max_running_requests)

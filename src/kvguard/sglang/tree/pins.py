@@ -4,15 +4,24 @@ A request gets a public length only while all of them are pinned. So a tenant ne
 and whether one is there never depends on a tenant.
 """
 
-from typing import Any
+from array import array
+from collections.abc import Collection
+from typing import Any, Protocol
 
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from kvguard.cache.public import PublicPrefixes
+from kvguard.sglang.protocols import Key, Req
+
+
+class _Locker(Protocol):
+    def lock(self, node: int | None) -> Any: ...
+
+    def unlock(self, lock: Any) -> None: ...
 
 
 class Pins:
-    def __init__(self, public: PublicPrefixes, cache: Any) -> None:
+    def __init__(self, public: PublicPrefixes, cache: _Locker) -> None:
         self.public = public
         self.declared = bool(public.prompts)
         self.ready = False
@@ -22,10 +31,10 @@ class Pins:
         self._cache = cache
         self._locks: dict[bytes, Any] = {}
 
-    def missing(self) -> list[Any]:
+    def missing(self) -> "list[array[int]]":
         return [prompt for prompt in self.public.prompts if prompt.tobytes() not in self._locks]
 
-    def pin(self, req: Any) -> None:
+    def pin(self, req: Req) -> None:
         """Lock what a warm-up request has just inserted."""
         name = req.origin_input_ids.tobytes()
         if name not in self._locks and req.kv.cache_protected_len == len(req.origin_input_ids):
@@ -34,8 +43,8 @@ class Pins:
                 self.ready = True
                 self.version += 1
 
-    def any_in(self, nodes: set[Any]) -> bool:
-        return any(self._cache.tree_core.node_by_id(lock.node) in nodes for lock in self._locks.values())
+    def any_in(self, nodes: Collection[int]) -> bool:
+        return any(lock.node in nodes for lock in self._locks.values())
 
     def unpin(self) -> None:
         for lock in self._locks.values():
@@ -48,10 +57,10 @@ class Pins:
         self.ready = self.warming = False
         self.version += 1
 
-    def public_len_of(self, req: Any) -> int:
+    def public_len_of(self, req: Req) -> int:
         """The length is fixed for as long as the request holds pages."""
-        admission = req.kvguard
-        if admission.pins_version != self.version and not req.kv.holds_kv:
+        state = req.kvguard
+        if state.pins_version != self.version and not req.kv.holds_kv:
             # Any of these makes the same tokens give other KV.
             plain = not req.extra_key and all(
                 extra is None
@@ -63,14 +72,15 @@ class Pins:
                     req.token_type_ids,
                 )
             )
-            shares = self.ready and plain and admission.namespace is not self.public.namespace
-            admission.public_len = self.public.public_len(req.origin_input_ids) if shares else 0
-            admission.pins_version = self.version
-        return int(admission.public_len)
+            shares = self.ready and plain and state.namespace is not self.public.namespace
+            state.public_len = self.public.public_len(req.origin_input_ids) if shares else 0
+            state.pins_version = self.version
+        return state.public_len
 
-    def key(self, key: Any, public_len: int) -> Any:
+    def key(self, key: Key, public_len: int) -> Key:
         """Return the tree's key for a request's own. The request keeps its private salt."""
         if not public_len:
             return key
         tokens = self.public.key_tokens(key.token_ids, public_len, key.cache_salt)
-        return RadixKey(tokens, None, key.is_bigram, key.limit, self.public.namespace.salt)
+        public: Key = RadixKey(tokens, None, key.is_bigram, key.limit, self.public.namespace.salt)
+        return public

@@ -1,11 +1,12 @@
 """SGLang's radix cache under a policy: what may be inserted, under which key, and what has to go."""
 
-import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, ClassVar
 
+import torch
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
+from sglang.srt.mem_cache.unified_cache import tree_core_registry
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 from sglang.srt.mem_cache.unified_cache.components.base import get_and_increase_time_counter
 from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface import BaseEvictionResult
@@ -14,34 +15,34 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from kvguard.cache.expiry import IdleClock
 from kvguard.cache.public import PublicPrefixes
 from kvguard.cache.shares import Share
+from kvguard.cache.victims import Demand
 from kvguard.errors import PolicyError
+from kvguard.pages.claims import claim_of
+from kvguard.pages.engine import Prefix
+from kvguard.pages.guard import PageGuard
 from kvguard.policy import CacheSettings
-from kvguard.sglang.scheduler.admission import arrivals
-from kvguard.sglang.scheduler.allocator import AllocatorGuard
+from kvguard.sglang.names import BACKEND
+from kvguard.sglang.protocols import Key, KVRecord, Node, Req
+from kvguard.sglang.request_state import arrivals
+from kvguard.sglang.scopes import FREER, INSERTER, Inserter, passing
 from kvguard.sglang.tree.pins import Pins
 from kvguard.sglang.tree.tree_core import GuardedTreeCore
 from kvguard_kernels.untag import ANY_SERIAL
 
-if TYPE_CHECKING:
-    from kvguard.sglang.features.disaggregation.role import Role
-    from kvguard.sglang.scheduler.backend import Setup
-    from kvguard.sglang.scheduler.page_guard import PageGuard
-
 
 class GuardedRadixCache(UnifiedRadixCache):
     tree_core: GuardedTreeCore
-    allocator: AllocatorGuard
-    setup: "Setup"
-    role: "Role | None" = None
-    """Set on a prefill or a decode server."""
+    CORE: ClassVar[tuple[str, type[GuardedTreeCore]]] = BACKEND, GuardedTreeCore
 
-    def __init__(self, params: Any, public: PublicPrefixes) -> None:
+    def __init__(self, params: Any, public: PublicPrefixes, guard: PageGuard | None) -> None:
+        """`guard` is asked before a request's pages are inserted or freed."""
+        params.tree_core_backend, core_class = self.CORE
+        if tree_core_registry.get_tree_core_factory(params.tree_core_backend) is None:
+            tree_core_registry.register_tree_core_backend(params.tree_core_backend, core_class)
         self.pins = Pins(public, self)
-        self.pages: PageGuard | None = None
-        """None with `check_pages = false`."""
         self.reservations_broken = 0
+        self._guard = guard
         self._clock = IdleClock()
-        self._public_len = 0
         self._purged_at: dict[str, int] = {}
         super().__init__(params)
         self.shares = self.tree_core.shares
@@ -56,94 +57,85 @@ class GuardedRadixCache(UnifiedRadixCache):
             params = MatchPrefixParams(self.pins.key(params.key, public_len), params.cow_mamba, req)
         return super().match_prefix(params)
 
-    def touch_prefix(self, key: Any) -> None:
+    def touch_prefix(self, key: Key) -> None:
         if self.pins.ready and not key.extra_key:
             key = self.pins.key(key, self.pins.public.public_len(key.token_ids))
         super().touch_prefix(key)
 
-    def checkpoint(self, req: Any, *, up_to: int, **kwargs: Any) -> None:
+    def prefix_of(self, req: Req) -> Prefix:
+        node, length = req.last_node, req.kv.cache_protected_len
+        seal = self.tree_core.seal_of(node, length) if length and node is not None else 0
+        return Prefix(node, length, req.kvguard.public_len, seal)
+
+    def checkpoint(self, req: Req, *, up_to: int, **kwargs: Any) -> None:
         if not self._may_insert(req):
             return
-        admission = req.kvguard
-        serial = ANY_SERIAL if admission.claim is None else admission.claim.serial
-        warms = admission.namespace is self.pins.public.namespace
+        state = req.kvguard
+        serial = ANY_SERIAL if state.claim is None else state.claim.serial
+        warms = state.namespace is self.pins.public.namespace
         if warms:
             up_to = min(up_to, len(req.origin_input_ids))
-        self._public_len = admission.public_len
-        self.tree_core.inserting = admission.namespace, serial
-        self.allocator.freeing = serial  # the request's duplicates
-        try:
+        # What is freed during an insert are the request's duplicates of cached pages.
+        with passing(INSERTER, Inserter(state.namespace, serial, state.public_len)), passing(FREER, serial):
             super().checkpoint(req, up_to=up_to, **kwargs)
-        finally:
-            self.tree_core.inserting = None
-            self.allocator.freeing = ANY_SERIAL
         if not req.finished():
-            if self.pages is not None:
-                self.pages.renew(req)
-            self._enforce_cap(self.shares.resident.get(admission.namespace.share))
+            if self._guard is not None:
+                self._guard.claims.adopt(state, req.kv.req_pool_idx, self.prefix_of(req))
+            self._enforce_cap(self.shares.resident.get(state.namespace.share))
         elif warms:
             self.pins.pin(req)
 
     def insert(self, params: Any) -> Any:
-        if self.tree_core.inserting is not None and self._public_len:
-            params = dataclasses.replace(params, key=self.pins.key(params.key, self._public_len))
+        if (inserter := INSERTER.get()) is not None and inserter.public_len:
+            params = dataclasses.replace(params, key=self.pins.key(params.key, inserter.public_len))
         return super().insert(params)
 
-    def _may_insert(self, req: Any) -> bool:
+    def _may_insert(self, req: Req) -> bool:
         """Settle every pending verdict first: a step's pages reach the tree before its result is read."""
-        if self.pages is not None:
-            self.pages.settle()
-        admission = req.kvguard
-        share = admission.namespace.share
+        if self._guard is not None:
+            self._guard.settle()
+        state, core = req.kvguard, self.tree_core
+        public = state.namespace is self.pins.public.namespace
         if (
-            admission.incident is not None
+            state.incident is not None
             or self.was_purged(req)
-            or (self.shares.settings(share) is None and admission.namespace is not self.pins.public.namespace)
+            or (self.shares.settings(state.namespace.share) is None and not public)
             # In these two, the path that the request holds is no longer the one that an insert would walk.
-            or (admission.public_len and admission.pins_version != self.pins.version)
-            or self.holds_any(req, self.tree_core.condemned)
+            or (state.public_len and state.pins_version != self.pins.version)
+            or (core.condemned and req.last_node is not None and core.node(req.last_node) in core.condemned)
         ):
             req.skip_radix_cache_insert = True
         return not req.skip_radix_cache_insert
 
-    def was_purged(self, req: Any) -> bool:
-        return bool(req.kvguard.arrival < self._purged_at.get(req.kvguard.namespace.share, 0))
+    def was_purged(self, req: Req) -> bool:
+        return req.kvguard.arrival < self._purged_at.get(req.kvguard.namespace.share, 0)
 
-    def holds_any(self, req: Any, subtrees: Collection[Any]) -> bool:
-        return (
-            bool(subtrees)
-            and req.last_node is not None
-            and (self.tree_core.node_by_id(req.last_node) in subtrees)
-        )
-
-    def claim_kv_row(self, req: Any) -> bool:
+    def claim_kv_row(self, req: Req) -> bool:
         """Every release begins here, before SGLang looks whether it may insert."""
         self._may_insert(req)
         return bool(super().claim_kv_row(req))
 
-    def free_kv_row(self, kv: Any, *args: Any, **kwargs: Any) -> None:
-        if self.pages is None:
+    def free_kv_row(self, kv: KVRecord, *args: Any, **kwargs: Any) -> None:
+        if self._guard is None:
             super().free_kv_row(kv, *args, **kwargs)
-            return
-        admission = self.pages.holders[kv.req_pool_idx].kvguard
-        with self.allocator.freeing_for(admission.claim.serial):
-            if admission.incident is None:
+        elif (holder := self._guard.claims.holders[kv.req_pool_idx]).incident is not None:
+            self._guard.free_failed(holder, kv.cache_protected_len)
+        else:
+            with passing(FREER, claim_of(holder).serial):
                 super().free_kv_row(kv, *args, **kwargs)
-            else:
-                self.pages.healer.release_by_serial(admission.claim.serial, kv.cache_protected_len)
 
-    def on_release(self, req: Any, **kwargs: Any) -> None:
+    def on_release(self, req: Req, **kwargs: Any) -> None:
         super().on_release(req, **kwargs)
-        if self.pages is not None:
-            self.pages.drop(req)
+        if self._guard is not None:
+            self._guard.claims.drop(req.kv.req_pool_idx)
         self._enforce_cap(self.shares.resident.get(req.kvguard.namespace.share))
 
-    def _drain_device_frees(self, device_frees: dict[Any, list[Any]]) -> None:
+    def _drain_device_frees(self, device_frees: dict[int, list[torch.Tensor]]) -> None:
         """Free each evicted node's pages as that node's: a stale node must not free what is now another's."""
         serials = self.tree_core.evicted_serials
         if serials:
             for slots, serial in zip(device_frees.pop(FULL), serials, strict=True):
-                with self.allocator.freeing_for(serial):
+                with passing(FREER, serial):
                     super()._drain_device_frees({FULL: [slots]})
             serials.clear()
         super()._drain_device_frees(device_frees)
@@ -159,22 +151,12 @@ class GuardedRadixCache(UnifiedRadixCache):
         """Evict for an allocation that would otherwise fail, which SGLang does not survive."""
         missing = tokens - self.evict(EvictParams(num_tokens=tokens)).num_tokens_evicted
         if missing > 0:
-            with self._victims(break_reservations=True):
-                self.reservations_broken += bool(self.evict(EvictParams(missing)).num_tokens_evicted)
+            demand = Demand.of(missing, break_reservations=True)
+            self.reservations_broken += bool(self.evict(EvictParams(demand)).num_tokens_evicted)
 
     def _enforce_cap(self, share: Share | None) -> None:
         if share is not None and share.cap is not None and share.cached > share.cap:
-            with self._victims(only=share):
-                self.evict(EvictParams(num_tokens=share.cached - share.cap))
-
-    @contextlib.contextmanager
-    def _victims(self, only: Share | None = None, break_reservations: bool = False) -> Iterator[None]:
-        victims = self.tree_core.victims
-        victims.only, victims.break_reservations = only, break_reservations
-        try:
-            yield
-        finally:
-            victims.only, victims.break_reservations = None, False
+            self.evict(EvictParams(num_tokens=Demand.of(share.cached - share.cap, only=share)))
 
     def configure(self, listed: Mapping[str, CacheSettings], unlisted: CacheSettings | None) -> None:
         """Take a policy's cache settings, or raise PolicyError and keep the old ones."""
@@ -213,13 +195,6 @@ class GuardedRadixCache(UnifiedRadixCache):
                         self.tree_core.condemn(node)
         self.sweep()
 
-    def tidy(self) -> None:
-        """Do what had to wait until no page is allocated but untagged."""
-        if self.pages is not None and self.pages.healer.suspects:
-            self.pages.healer.heal()
-        elif self.tree_core.condemned:
-            self.sweep()
-
     def sweep(self) -> None:
         """Delete the condemned nodes that nobody holds, from every tier."""
         core = self.tree_core
@@ -233,12 +208,12 @@ class GuardedRadixCache(UnifiedRadixCache):
                 node = node.parent
 
 
-def _by_id(nodes: Collection[Any]) -> list[Any]:
+def _by_id(nodes: Iterable[Node]) -> list[Node]:
     """Sets have another order on each rank, and ranks must free alike."""
     return sorted(nodes, key=lambda node: node.id)
 
 
-def _is_held(node: Any) -> bool:
+def _is_held(node: Node) -> bool:
     return (
         node.write_through_pending_id is not None
         or node.load_back_pending_id is not None

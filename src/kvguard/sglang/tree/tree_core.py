@@ -4,14 +4,19 @@ import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from sglang.srt.mem_cache.evict_policy import LRUStrategy
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface import EvictDeviceNextNodeResult
 
 from kvguard.cache.shares import Share, Shares
+from kvguard.cache.victims import Demand, Eviction, Queue
 from kvguard.errors import UnguardedError
+from kvguard.pages.engine import Entry
+from kvguard.pages.ledger import Run
 from kvguard.policy import Namespace
-from kvguard.sglang.tree.victims import Victims
+from kvguard.sglang.protocols import Node
+from kvguard.sglang.scopes import INSERTER, Inserter
 from kvguard_kernels.tags import seal
 
 
@@ -23,35 +28,82 @@ class Origin(NamedTuple):
     share: Share
 
 
+class _Leaves:
+    """The tree core as eviction's `Leaves`."""
+
+    def __init__(self, core: "GuardedTreeCore", page_size: int) -> None:
+        self.shares, self.page_size, self._core = core.shares, page_size, core
+
+    def evictable(self) -> set[Node]:
+        leaves: set[Node] = self._core.evictable_device_leaves
+        return leaves
+
+    def find(self, node_id: int) -> Node | None:
+        return self._core.node(node_id) if node_id in self._core.origins else None
+
+    def share_of(self, leaf: Node) -> Share:
+        return self._core.origins[leaf.id].share
+
+    def priority(self, leaf: Node) -> Any:
+        return self._core.eviction_strategy.get_priority(leaf)
+
+    def priorities_only_rise(self) -> bool:
+        return type(self._core.eviction_strategy) is LRUStrategy
+
+    def keep_first(self, leaf: Node, tokens: int) -> None:
+        # An evictable leaf has no backup under way, so the split leaves nothing to do.
+        parent, _ = self._core._split_node(leaf.key, leaf, tokens)
+        parent.last_access_time = leaf.last_access_time
+
+
 class GuardedTreeCore(UnifiedTreeCore):
+    root_node: Node
+
     def __init__(self, params: Any, components: Any) -> None:
         self.shares = Shares(params.token_to_kv_pool_allocator.size_full, params.page_size)
-        self.inserting: tuple[Namespace, int] | None = None
-        """The namespace and serial of the request whose checkpoint is under way."""
-        self.victims = Victims(self)
+        self._leaves = _Leaves(self, params.page_size)
         self._touched = -1, 0.0
         super().__init__(params, components)
 
     def reset(self) -> None:
         self.origins: dict[int, Origin] = {}
-        self.condemned: set[Any] = set()
+        self.condemned: set[Node] = set()
         """Nodes that nobody can match any more, to be deleted once nobody holds them."""
         self.evicted_serials: list[int] = []
         """One for each run of slots that was evicted and is yet to be freed."""
         self.shares.clear()
-        self.victims.reset()
+        self._by_last_use: Queue[Node] = Queue(self._leaves)
         super().reset()
+
+    def node(self, node_id: int) -> Node:
+        node: Node = self.node_by_id(node_id)
+        return node
+
+    def entry(self, node: Node, start: int | None = None) -> Entry:
+        """Return the tags that a node's pages must carry. `start` is its first position, if known."""
+        origin, start = self.origins[node.id], self.start_of(node) if start is None else start
+        return Entry(node.id, Run(origin.namespace.owner, origin.serial, start, len(node.key)))
+
+    def start_of(self, node: Node) -> int:
+        start = 0
+        while node is not self.root_node:
+            node = node.parent
+            start += len(node.key)
+        return start
+
+    def namespaces(self) -> list[Namespace]:
+        return [origin.namespace for origin in self.origins.values()]
 
     def seal_of(self, node_id: int, length: int) -> int:
         """Return the seal of the path that ends with this node, `length` tokens from the root."""
-        total, node = 0, self.node_by_id(node_id)
+        total, node = 0, self.node(node_id)
         while node is not self.root_node:
             start = length - len(node.key)
             total += seal(self.origins[node.id].serial, start, length)
             node, length = node.parent, start
         return total
 
-    def walk(self, top: Any) -> Iterator[tuple[Any, int]]:
+    def walk(self, top: Node) -> Iterator[tuple[Node, int]]:
         """Yield the nodes below `top` with their distance from its end, in one order on every rank."""
         stack = [(child, 0) for child in top.children.values()]
         while stack:
@@ -59,7 +111,7 @@ class GuardedTreeCore(UnifiedTreeCore):
             yield node, start
             stack.extend((child, start + len(node.key)) for child in node.children.values())
 
-    def condemn(self, top: Any) -> None:
+    def condemn(self, top: Node) -> None:
         """Make a subtree unmatchable, by filing it under a salt that no request has."""
         if top in self.condemned:
             return
@@ -81,40 +133,44 @@ class GuardedTreeCore(UnifiedTreeCore):
             }
         )
 
-    def record(self, node: Any, namespace: Namespace, serial: int) -> Share:
+    def record(self, node: Node, namespace: Namespace, serial: int) -> Share:
         """Set a node's origin."""
         share = self.shares.open(namespace.share)
         share.nodes.add(node)
         self.origins[node.id] = Origin(namespace, serial, share)
         return share
 
-    def count_on_device(self, node: Any, namespace: Namespace, serial: int) -> None:
+    def count_on_device(self, node: Node, namespace: Namespace, serial: int) -> None:
         """Record that a node has just got device pages."""
         tokens = len(node.key)
         locked = tokens if node.component_data[FULL].lock_ref else 0
         self.shares.count(self.record(node, namespace, serial), tokens, locked)
 
-    def _inserter(self) -> tuple[Namespace, int]:
-        if self.inserting is None:
-            raise UnguardedError("an insert into the radix cache came from outside a request's checkpoint")
-        return self.inserting
+    @staticmethod
+    def inserter() -> Inserter:
+        if (inserter := INSERTER.get()) is None:
+            raise UnguardedError(
+                "an insert into the radix cache came from no request's checkpoint or prefetch"
+            )
+        return inserter
 
     def _add_new_node(self, *args: Any, **kwargs: Any) -> Any:
-        inserter = self._inserter()
+        inserter = self.inserter()
         node = super()._add_new_node(*args, **kwargs)
-        self.count_on_device(node, *inserter)
+        self.count_on_device(node, inserter.namespace, inserter.serial)
         return node
 
-    def _unevict_node_on_insert(self, node: Any, *args: Any, **kwargs: Any) -> None:
+    def _unevict_node_on_insert(self, node: Node, *args: Any, **kwargs: Any) -> None:
+        inserter = self.inserter()
         super()._unevict_node_on_insert(node, *args, **kwargs)
-        self.count_on_device(node, *self._inserter())
+        self.count_on_device(node, inserter.namespace, inserter.serial)
 
-    def _touch_node(self, node: Any) -> None:
+    def _touch_node(self, node: Node) -> None:
         self._touched = node.id, node.last_access_time  # an insert touches a node before it splits it
         super()._touch_node(node)
 
-    def _split_node(self, key: Any, child: Any, split_len: int) -> Any:
-        just_touched = self.inserting is not None and self._touched[0] == child.id
+    def _split_node(self, key: Any, child: Node, split_len: int) -> Any:
+        just_touched = INSERTER.get() is not None and self._touched[0] == child.id
         last_use = self._touched[1] if just_touched else child.last_access_time
         parent, action = super()._split_node(key, child, split_len)
         child.last_access_time = last_use  # using a prefix must not keep the rest from expiring
@@ -124,16 +180,16 @@ class GuardedTreeCore(UnifiedTreeCore):
             self.condemned.add(parent)
         return parent, action
 
-    def _unregister_node(self, node: Any) -> None:
+    def _unregister_node(self, node: Node) -> None:
         super()._unregister_node(node)
         self.condemned.discard(node)
-        self.victims.forget(node)
+        self._by_last_use.members.discard(node)
         share = self.origins.pop(node.id).share
         share.nodes.remove(node)
         if not share.nodes:
             del self.shares.resident[share.name]
 
-    def _evict_component_and_detach_lru(self, node: Any, comp: Any, *args: Any, **kwargs: Any) -> Any:
+    def _evict_component_and_detach_lru(self, node: Node, comp: Any, *args: Any, **kwargs: Any) -> Any:
         freed = super()._evict_component_and_detach_lru(node, comp, *args, **kwargs)
         if freed[0] and comp.component_type == FULL:
             origin = self.origins[node.id]
@@ -154,25 +210,26 @@ class GuardedTreeCore(UnifiedTreeCore):
         return result
 
     def _count_locked(self, node_id: int, before: int) -> None:
-        # A path is one share's, after public nodes whose pins keep them out of this difference.
+        # All of a path is one share's, but for public nodes. Those are always locked, and add nothing here.
         origin = self.origins.get(node_id)
         if origin is not None and origin.share.reserved:
             self.shares.count(origin.share, 0, self.component_protected_size_[FULL] - before)
 
-    def evict_device_start(self, component_type: Any, request_cnt: int) -> None:
+    def evict_device_start(self, component_type: int, request_cnt: int) -> None:
         if component_type == FULL:
-            self.victims.start(request_cnt)
+            demand = request_cnt if isinstance(request_cnt, Demand) else Demand(request_cnt)
+            self._eviction = Eviction(self._leaves, demand, self._by_last_use)
         else:
             super().evict_device_start(component_type, request_cnt)
 
-    def evict_device_next_node(self, component_type: Any, tracker: dict[Any, int]) -> Any:
+    def evict_device_next_node(self, component_type: int, tracker: dict[int, int]) -> Any:
         if component_type != FULL:
             return super().evict_device_next_node(component_type, tracker)
-        node = self.victims.choose(tracker[FULL])
+        node = self._eviction.choose(tracker[FULL])
         return EvictDeviceNextNodeResult(node_id=node and node.id, made_progress=node is not None)
 
-    def evict_device_end(self, component_type: Any) -> None:
+    def evict_device_end(self, component_type: int) -> None:
         if component_type == FULL:
-            self.victims.end()
+            del self._eviction
         else:
             super().evict_device_end(component_type)

@@ -11,7 +11,8 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from kvguard.errors import PolicyError
 from kvguard.policy import PublicPrefix
-from kvguard.sglang.scheduler.admission import admit
+from kvguard.sglang import protocols
+from kvguard.sglang.namespaces import enter_namespace
 from kvguard.sglang.tree.pins import Pins
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ def _system_tokens(where: str, system: str, tokenizer: Any, chat_template: str |
     return list(one[: next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)])
 
 
-def warm_up_requests(pins: Pins, vocab_size: int) -> list[Any]:
+def warm_up_requests(pins: Pins, vocab_size: int) -> list[protocols.Req]:
     pins.warming = True
     reqs = []
     for number, prompt in enumerate(pins.missing()):
@@ -74,6 +75,6 @@ def warm_up_requests(pins: Pins, vocab_size: int) -> list[Any]:
         req = Req(rid, "", array("q", prompt), params, vocab_size=vocab_size)
         req.logprob_start_len = -1
         req.finished_output = True
-        admit(req, pins.public.namespace)
+        enter_namespace(req, pins.public.namespace)
         reqs.append(req)
     return reqs

@@ -11,6 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from kvguard.sglang.protocols import Req
+
 PROBE_SECONDS = 1.0
 REMINDER_SECONDS = 10.0
 DRAIN_SECONDS = 5.0
@@ -34,7 +36,7 @@ class Holds:
         self._probes: dict[Endpoint, tuple[float, Future[Answer]]] = {}
         self._prober = ThreadPoolExecutor(4, "kvguard-probe")
 
-    def reqs(self) -> list[Any]:
+    def reqs(self) -> list[Req]:
         return [hold.decode_req.req for hold in self._holds.values()]
 
     def add(self, decode_req: Any) -> None:

@@ -1,8 +1,4 @@
-"""Where kvguard attaches to a prefill and a decode scheduler.
-
-A copy gives bytes the tag of wherever they land. So a row is checked again whenever it is copied from, and a
-transfer counts only if its manifest fits what arrived.
-"""
+"""Where kvguard attaches to a prefill and a decode scheduler."""
 
 from typing import Any
 
@@ -10,11 +6,14 @@ from sglang.srt.disaggregation import utils
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.runtime_context import get_context, get_disagg
 
-from kvguard.sglang import versions
-from kvguard.sglang.features.disaggregation import manifest
+from kvguard.sglang import steps, versions
 from kvguard.sglang.features.disaggregation.role import Role
+from kvguard.sglang.features.disaggregation.transfers import Transfer, manifest_field
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.scheduler import incidents
+from kvguard.sglang.protocols import HasAllocator
+from kvguard.sglang.request_state import FinishReason, RequestState
+from kvguard.sglang.runtime import runtime_of
+from kvguard.sglang.withholding import violation
 
 _FIRST_TOKEN_FIELDS = (
     *("output_token_logprobs_val", "output_token_logprobs_idx"),
@@ -23,32 +22,40 @@ _FIRST_TOKEN_FIELDS = (
 )
 
 
+def _role(holder: HasAllocator) -> Role:
+    return runtime_of(holder).feature(Role)
+
+
 def _init_disaggregation(original: Hook, scheduler: Any) -> None:
     original(scheduler)
     if scheduler.disaggregation_mode.value != "null":
-        scheduler.tree_cache.role = Role(scheduler)
+        runtime = runtime_of(scheduler)
+        runtime.add_feature(Role(runtime, scheduler))
 
 
 def _add(original: Hook, queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
     if not req.retracted_stain:
-        queue.scheduler.tree_cache.role.screen(req)
+        _role(queue.scheduler).screen(req)
     original(queue, req, *args, **kwargs)
     if req.disagg_kv_sender is not None:
         req.disagg_kv_sender.kvguard = req.kvguard
 
 
 def _send(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
-    cache, last = scheduler.tree_cache, versions.is_last_send(req, *args, **kwargs)
-    if cache.role.row_is_sound(req):
-        if last and cache.pages is not None:
-            manifest.write(scheduler, req, req.metadata_buffer_index)
+    """Every chunk's source is checked. The manifest, which covers all, goes with the last."""
+    copy, last = _role(scheduler).send, versions.is_last_send(req, *args, **kwargs)
+    if copy.check_source(Transfer(req)):
+        if last:
+            copy.take(
+                Transfer(req), manifest_field(scheduler.disagg_metadata_buffers, req.metadata_buffer_index)
+            )
         original(scheduler, req, *args, **kwargs)
     elif last:  # any other is ended with its next result
         req.disagg_kv_sender.abort()
 
 
 def _set_buf(original: Hook, buffers: Any, req: Any, *args: Any) -> None:
-    """A row is written as far as a request asks, and read as far as its twin on the decode side does."""
+    """A row is written as far as a request asks, and read as far as the decode side's request asks."""
     for name in _FIRST_TOKEN_FIELDS:
         if (buffer := getattr(buffers, name)) is not None:
             buffer[req.metadata_buffer_index] = 0
@@ -71,41 +78,40 @@ def _apply_prefill_status(original: Hook, manager: Any, *, bootstrap_room: int, 
 
 
 def _pre_alloc(original: Hook, queue: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
-    """The gate points a bad slot at page 0 before the row is published, so its verdict can wait."""
     slots = original(queue, req, *args, **kwargs)
-    queue.tree_cache.role.gate(req, slots)
+    runtime = runtime_of(queue.scheduler)
+    if runtime.guard is not None:
+        steps.admit(runtime.guard, runtime.cache, [req])
+    runtime.feature(Role).receive.take(Transfer(req), slots)
     return slots
 
 
 def _send_kv_metadata(original: Hook, queue: Any, *args: Any, **kwargs: Any) -> None:
-    if (scrubber := queue.tree_cache.allocator.scrubber) is not None:
+    if (scrubber := runtime_of(queue.scheduler).scrubber) is not None:
         scrubber.wait()
     original(queue, *args, **kwargs)
 
 
 def _commit_transfer(original: Hook, queue: Any, decode_req: Any) -> None:
-    cache, req = queue.tree_cache, decode_req.req
-    if cache.pages is not None and cache.role.row_is_sound(req) and not utils._is_fake_transfer(req):
-        found = manifest.check(queue.scheduler, req, decode_req.metadata_buffer_index)
-        if kind := manifest.FAULTS[cache.role.ranks.highest([found])[0]]:
-            cache.pages.fail_holder(req, kind)
-    if req.kvguard.incident is None:
+    role, req = _role(queue.scheduler), decode_req.req
+    copy = role.fake if utils._is_fake_transfer(req) else role.receive
+    if copy.confirm(Transfer(req, decode_req.metadata_buffer_index)):
         original(queue, decode_req)
         return
     # Nothing of the transfer is taken, not even its token. The caller reports and releases the request.
-    reason = incidents.finish_reason(req.kvguard.incident)
+    reason = violation(req.kvguard)
     utils.prepare_abort(req, reason.message, reason.status_code)
     decode_req.kv_receiver.clear()
     decode_req.kv_receiver = None
 
 
 def _defer_release(original: Hook, queue: Any, decode_req: Any) -> None:
-    queue.tree_cache.role.holds.add(decode_req)
+    _role(queue.scheduler).holds.add(decode_req)
     original(queue, decode_req)
 
 
 def _do_release(original: Hook, queue: Any, decode_req: Any, *args: Any) -> None:
-    queue.tree_cache.role.holds.remove(decode_req.req.bootstrap_room)
+    _role(queue.scheduler).holds.remove(decode_req.req.bootstrap_room)
     original(queue, decode_req, *args)
 
 
@@ -121,17 +127,17 @@ def _resolve_retraction_backup(original: Hook, **kwargs: Any) -> Any:
 
 
 def _backup_kv_cache(original: Hook, req: Any, cache: Any, *args: Any, **kwargs: Any) -> Any:
-    """The verdict is settled when the row is released, which comes next."""
-    cache.role.gate(req)
+    """A request that fails here is ended when it is queued again."""
+    _role(cache).retract.check_source(Transfer(req))
     return original(req, cache, *args, **kwargs)
 
 
-def _reason_of(req_or_sender: Any) -> Any:
+def _reason_of(req_or_sender: Any) -> FinishReason | None:
     """SGLang's queues for transfers drop the reason for an abort, or put their own in its place."""
-    admission = getattr(req_or_sender, "kvguard", None)
-    if admission is None:
+    state: RequestState | None = getattr(req_or_sender, "kvguard", None)
+    if state is None:
         return None
-    return incidents.finish_reason(admission.incident) if admission.incident else admission.abort_reason
+    return violation(state) if state.incident else state.abort_reason
 
 
 def _prepare_abort(original: Hook, req: Any, *args: Any, **kwargs: Any) -> None:

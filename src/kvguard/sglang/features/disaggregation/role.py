@@ -1,30 +1,40 @@
-"""What a prefill or a decode scheduler keeps beside its cache, as that cache's `role` attribute."""
+"""What a prefill or a decode scheduler keeps: its copies, its queues, and the peers that it may meet."""
 
 import os
 from http import HTTPStatus
 from typing import Any
 
-import torch
 from sglang.srt.disaggregation import utils
 
 from kvguard.errors import UnguardedError
-from kvguard.pages.ranks import Ranks
+from kvguard.pages.copies import Copy, Rows
 from kvguard.policy.namespace import SYSTEM
 from kvguard.sglang import versions
 from kvguard.sglang.features.disaggregation.bootstrap import VARIABLE, PrefillServers, Rooms
 from kvguard.sglang.features.disaggregation.holds import Holds
+from kvguard.sglang.features.disaggregation.transfers import Manifests, Transfer
+from kvguard.sglang.protocols import Req
+from kvguard.sglang.runtime import Feature, Runtime
 
 
-class Role:
-    def __init__(self, scheduler: Any) -> None:
-        cache = scheduler.tree_cache
+class Role(Feature):
+    def __init__(self, runtime: Runtime, scheduler: Any) -> None:
+        guard = runtime.guard
+        rows = Rows(guard) if guard else None
+        peer = Manifests(scheduler, guard, runtime.policy.keyring) if guard else None
+        self.send: Copy[Transfer] = runtime.add_copy("disaggregation", rows, peer)
+        self.receive: Copy[Transfer] = runtime.add_copy("disaggregation", peer, rows)
+        self.fake: Copy[Transfer] = runtime.add_copy("disaggregation", None, rows)
+        """For what has no manifest: a warm-up, whose pages nobody writes."""
+        self.retract: Copy[Transfer] = runtime.add_copy("disaggregation", rows, None)
+        """To a tensor that the request keeps. It comes back through `receive.take`."""
         self.holds = Holds()
-        self.ranks = Ranks(scheduler.attn_tp_cpu_group)
+        runtime.has_queues = True
         self._scheduler = scheduler
         self._decodes = scheduler.disaggregation_mode.value == "decode"
         self._servers = PrefillServers(os.environ.get(VARIABLE, ""))
         self._rooms = Rooms(self._rooms_in_use)
-        if cache.pins.declared:
+        if runtime.cache.pins.declared:
             raise UnguardedError("public_prefixes cannot be used with --disaggregation-mode")
         self._entrance = (
             scheduler.disagg_decode_prealloc_queue
@@ -32,7 +42,7 @@ class Role:
             else scheduler.disagg_prefill_bootstrap_queue
         )
         manager = self._entrance.kv_manager
-        if cache.pages is not None and manager.kv_args.state_types:
+        if guard is not None and manager.kv_args.state_types:
             raise UnguardedError(
                 "kvguard cannot check the state that this model transfers beside its KV pages. "
                 "With `check_pages = false` under [guard] it still keeps namespaces apart"
@@ -43,8 +53,7 @@ class Role:
             scheduler.disagg_decode_transfer_queue.deferred_kv_release_timeout = float("inf")
             versions.publish_when_allocated(self._entrance)
 
-    def queued(self) -> list[Any]:
-        """Return the requests in the queues that only this kind of server has."""
+    def queued(self) -> list[Req]:
         scheduler = self._scheduler
         if not self._decodes:
             return [*self._entrance.queue, *versions.sending(scheduler)]
@@ -52,12 +61,16 @@ class Role:
         receiving = [decode_req.req for queue in queues for decode_req in versions.entries(queue)]
         return [*receiving, *self._entrance.retracted_queue]
 
-    def screen(self, req: Any) -> None:
+    def held(self) -> list[Req]:
+        """A prefill server may still write to the pages of these aborted requests."""
+        return self.holds.reqs()
+
+    def screen(self, req: Req) -> None:
         """Mark a new request as aborted, before SGLang connects to anything for it, unless it may go on."""
         if not utils.is_aborted(req) and (objection := self._objection(req)):
             utils.prepare_abort(req, objection, HTTPStatus.BAD_REQUEST)
 
-    def _objection(self, req: Any) -> str | None:
+    def _objection(self, req: Req) -> str | None:
         if req.kvguard.namespace.share == SYSTEM and req.bootstrap_host == utils.FAKE_BOOTSTRAP_HOST:
             return None  # a warm-up or a health check; a tenant would decode from pages that nobody wrote
         # A prefill server ignores the port that it is given.
@@ -75,20 +88,3 @@ class Role:
         scheduler = self._scheduler
         reqs = [*self.queued(), *self.holds.reqs(), *scheduler.waiting_queue, scheduler.chunked_req]
         return [req.bootstrap_room for req in (*reqs, *scheduler.collect_inflight_reqs()) if req is not None]
-
-    def gate(self, req: Any, allocated: torch.Tensor | None = None) -> None:
-        """Launch the gate over a whole row, between forwards. `allocated` are its slots, if all are new."""
-        pages = self._scheduler.tree_cache.pages
-        if pages is None:
-            return
-        length, tags = req.kv.kv_allocated_len, pages.ledger.tags
-        rows, lengths = tags.new_full((1,), req.kv.req_pool_idx), tags.new_full((1,), length)
-        slots, write = (tags.new_zeros(1), (length, 0)) if allocated is None else (allocated, (0, length))
-        pages.check([req], rows, lengths, slots, [write], self._scheduler.forward_ct)
-
-    def row_is_sound(self, req: Any) -> bool:
-        """Check a row that is about to be copied from, and settle all that is pending. Ranks agree."""
-        if (pages := self._scheduler.tree_cache.pages) is not None:
-            self.gate(req)
-            pages.settle()
-        return req.kvguard.incident is None

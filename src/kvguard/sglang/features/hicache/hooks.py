@@ -6,14 +6,9 @@ from kvguard.sglang.hooks import Hook
 
 
 def _prefetch_kvcache(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
-    cache = scheduler.tree_cache
-    if not cache.enable_storage:
-        return original(scheduler, req, *args, **kwargs)
-    cache.prefetching = req
-    try:
-        return original(scheduler, req, *args, **kwargs)
-    finally:
-        cache.prefetching = None
+    if scheduler.tree_cache.enable_storage:
+        scheduler.tree_cache.expect_prefetch(req)
+    return original(scheduler, req, *args, **kwargs)
 
 
 HOOKS: dict[str, Hook] = {"sglang.srt.managers.scheduler.Scheduler._prefetch_kvcache": _prefetch_kvcache}

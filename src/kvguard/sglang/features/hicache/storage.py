@@ -50,7 +50,7 @@ def context_of(setting: Settings, controller: Any) -> bytes:
     return json.dumps(described, sort_keys=True, separators=(",", ":")).encode()
 
 
-class SealedStorage:
+class EncryptedStorage:
     """Takes the backend's place in `controller`. Its methods run on SGLang's storage threads."""
 
     def __init__(self, controller: Any, keyring: Keyring, context: bytes) -> None:
@@ -82,11 +82,13 @@ class SealedStorage:
         return int(self._backend.batch_exists(self._names(hashes)))
 
     def _set_pages(self, hashes: Sequence[str], slots: torch.Tensor, extra_info: Any = None) -> bool:
-        names, sealed = self._names(hashes), []
+        names, encrypted = self._names(hashes), []
         for name, slot in zip(names, slots[:: self._pool.page_size].tolist(), strict=True):
             page = self._pool.get_data_page(slot).view(torch.uint8)
-            sealed.append(torch.frombuffer(self._cipher.encrypt(name, page.numpy().data), dtype=torch.uint8))
-        return bool(self._backend.batch_set(names, sealed))
+            encrypted.append(
+                torch.frombuffer(self._cipher.encrypt(name, page.numpy().data), dtype=torch.uint8)
+            )
+        return bool(self._backend.batch_set(names, encrypted))
 
     def _get_pages(
         self, operation: Any, hashes: Sequence[str], slots: torch.Tensor, extra_info: Any = None

@@ -9,7 +9,7 @@ from kvguard.errors import UnguardedError
 from kvguard.policy import Policy
 from kvguard.sglang import versions
 from kvguard.sglang.flags import features
-from kvguard.sglang.scheduler import pools
+from kvguard.sglang.pools import layouts
 
 
 def check_model(ctx: Any, policy: Policy) -> list[str]:
@@ -29,7 +29,7 @@ def check_model(ctx: Any, policy: Policy) -> list[str]:
         given_up.append("check_pages is off: a bookkeeping fault can hand one tenant another's KV unnoticed")
     if not policy.guard.scrub:
         given_up.append("scrub is off: a freed page keeps its bytes until it is overwritten")
-    elif pools.page_buffers(allocator) is None:
+    elif layouts.page_buffers(allocator) is None:
         given_up.append(f"{pool} cannot be scrubbed: a freed page keeps its bytes until it is overwritten")
     if only_windows(ctx.params) and not ctx.disable_radix_cache:
         given_up.append("every layer has a sliding window, so no prefix is cached")
@@ -48,10 +48,10 @@ def _refusals(ctx: Any, policy: Policy, setting: features.Settings) -> Iterator[
     speculates = setting("speculative_algorithm") is not None
     if policy.public_prefixes and (ctx.disable_radix_cache or hybrid or speculates):
         yield "public_prefixes, which need the radix cache, one KV pool and no speculative decoding"
-    if speculates and (hybrid or not pools.draft_pools(allocator)):
+    if speculates and (hybrid or not layouts.draft_pools(allocator)):
         yield "--speculative-algorithm, which needs a target and a draft with one KV pool each"
     moves_kv = ctx.enable_hierarchical_cache or setting("disaggregation_mode") not in (None, "null")
-    if moves_kv and not pools.is_plain(allocator):
+    if moves_kv and not layouts.is_plain(allocator):
         yield "HiCache and disaggregation, which it guards only for plain MHA and MLA pools"
     backends = {setting(f"{phase}attention_backend") for phase in ("", "prefill_", "decode_")}
     if ctx.is_hybrid_swa and not only_windows(ctx.params) and "torch_native" in backends:
@@ -64,7 +64,7 @@ def _refusals(ctx: Any, policy: Policy, setting: features.Settings) -> Iterator[
 def _obstacle(ctx: Any, setting: features.Settings) -> str | None:
     """Name what keeps the gate from seeing all that a step reads."""
     params = ctx.params
-    if pools.page_buffers(params.token_to_kv_pool_allocator) is None:
+    if layouts.page_buffers(params.token_to_kv_pool_allocator) is None:
         return "this model's KV pool"
     if ctx.model_config.is_encoder_decoder:
         return "an encoder-decoder model"

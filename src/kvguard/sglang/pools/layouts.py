@@ -85,6 +85,10 @@ def is_plain(allocator: Any) -> bool:
     return plain and page_buffers(allocator) is not None
 
 
+def add_draft_pools(allocator: Any, pools: list[Any]) -> None:
+    allocator.kvguard_draft_pools = pools
+
+
 def draft_pools(allocator: Any) -> list[Any]:
     return list(getattr(allocator, "kvguard_draft_pools", ()))
 

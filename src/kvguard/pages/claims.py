@@ -1,0 +1,71 @@
+"""Which request holds each row, what it may touch, and which holders have failed."""
+
+from kvguard.errors import UnguardedError
+from kvguard.pages.engine import Prefix, Request
+from kvguard.pages.incidents import Incidents
+from kvguard.pages.ledger import Claim, Ledger
+
+
+class Claims:
+    """Every rank makes the same calls in the same order, so serials and failures are the same on all."""
+
+    def __init__(self, ledger: Ledger, incidents: Incidents) -> None:
+        self.holders: dict[int, Request] = {}
+        """The request in each row."""
+        self.failing: set[Request] = set()
+        """The holders that have an incident."""
+        self.stale: set[int] = set()
+        """The nodes whose KV cannot be trusted. Whoever holds one fails."""
+        self._ledger = ledger
+        self._incidents = incidents
+        self._nodes: dict[Request, int | None] = {}
+        self._unwritten: dict[int, Claim] = {}
+
+    def admit(self, request: Request, row: int, prefix: Prefix) -> None:
+        """Give a request a new serial. A retracted one is admitted again, and so loses its old pages."""
+        self.holders[row] = request
+        request.claim = Claim(request.namespace.owner, self._ledger.next_serial())
+        self.adopt(request, row, prefix)
+        if request.incident is not None:
+            self.failing.add(request)
+        elif prefix.node in self.stale:
+            self.fail(request, "stale_entry")
+
+    def adopt(self, request: Request, row: int, prefix: Prefix) -> None:
+        """Bring a claim up to what the request now holds of the tree."""
+        owner, serial, *_ = claim_of(request)
+        public_len = min(prefix.public_len, prefix.length)
+        request.claim = self._unwritten[row] = Claim(owner, serial, public_len, prefix.length, prefix.seal)
+        self._nodes[request] = prefix.node
+
+    def drop(self, row: int) -> None:
+        request = self.holders.pop(row)
+        del self._nodes[request]
+        self.failing.discard(request)
+
+    def write(self) -> None:
+        """Send the claims that have changed to the device."""
+        if self._unwritten:
+            self._ledger.write_claims(self._unwritten)
+            self._unwritten.clear()
+
+    def fail(self, request: Request, kind: str) -> None:
+        """End a request with a new incident, unless it has one."""
+        if request.incident is None:
+            self.set_incident(request, self._incidents.report(kind, request.namespace.tenant))
+
+    def fail_stale_holders(self) -> None:
+        for request in self.holders.values():
+            if self._nodes[request] in self.stale:
+                self.fail(request, "stale_entry")
+
+    def set_incident(self, request: Request, incident: str) -> None:
+        request.incident = incident
+        if request in self._nodes:
+            self.failing.add(request)
+
+
+def claim_of(request: Request) -> Claim:
+    if request.claim is None:
+        raise UnguardedError("a request has pages that did not pass the gate")
+    return request.claim

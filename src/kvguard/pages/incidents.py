@@ -1,0 +1,49 @@
+"""Counting failed page checks, and telling the operator of them."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from kvguard.events import EventLog
+from kvguard_kernels.tags import Kind
+
+KINDS = (
+    *(kind.name.lower() for kind in Kind),
+    "stale_entry",
+    "lost_pages",
+    "foreign_transfer",
+    "damaged_transfer",
+)
+
+
+class Incidents:
+    def __init__(self, mac: Callable[[bytes], bytes], events: EventLog, rank: int, boot: int) -> None:
+        """`boot` is random, and the same on every rank. `mac` keeps an id from showing the count."""
+        self.counts: Counter[str] = Counter(dict.fromkeys(KINDS, 0))
+        self._mac = mac
+        self._events = events
+        self._rank = rank
+        self._boot = boot
+
+    def open(self, kind: str) -> str:
+        """Count an incident and return its id. Every rank calls this alike, and gets the same id."""
+        self.counts[kind] += 1
+        return self._mac(f"{self._boot}/{self.counts.total()}".encode())[:8].hex()
+
+    def report(self, kind: str, tenant: str | None = None, page: int | None = None) -> str:
+        """Open an incident of which all ranks know the same, so that only the first logs it."""
+        incident = self.open(kind)
+        if self._rank == 0:
+            self.log(incident, kind, tenant, page=page)
+        return incident
+
+    def log(
+        self,
+        incident: str,
+        kind: str,
+        tenant: str | None = None,
+        page_owner: str | None = None,
+        page: int | None = None,
+        position: int | None = None,
+    ) -> None:
+        fields = {"tenant": tenant, "page_owner": page_owner, "page": page, "position": position}
+        self._events.write("incident", id=incident, kind=kind, **fields, rank=self._rank)

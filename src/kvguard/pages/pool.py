@@ -1,0 +1,125 @@
+"""The one interface for every store of KV or state: take, check, release, heal.
+
+A node is checked with `holds`, and a forward with `check`.
+"""
+
+import abc
+from collections.abc import Sequence
+
+import torch
+
+from kvguard.errors import UnguardedError
+from kvguard.pages.engine import Entry, Step
+from kvguard.pages.ledger import Ledger, Run
+from kvguard.pages.scrubber import Scrubber
+from kvguard.pages.verdict import Verdict
+from kvguard_kernels.tags import POSITION_BITS
+from kvguard_kernels.untag import ANY_SERIAL
+
+
+class Pool(abc.ABC):
+    """Pages with one allocator and one ledger. A subclass says where the engine keeps them.
+
+    Without a ledger (`check_pages = false`) a pool only zeroes what is freed.
+    """
+
+    name: str
+    """For refusals."""
+    copyable = False
+    """Whether copies move all of this pool that a node or a row has. If not, no copy may be registered."""
+
+    def __init__(self, ledger: Ledger | None, scrubber: Scrubber | None) -> None:
+        self.scrubber = scrubber
+        self.checked = ledger is not None
+        self._ledger = ledger
+
+    @property
+    def ledger(self) -> Ledger:
+        if self._ledger is None:
+            raise UnguardedError(f"{self.name} has no tags to check")
+        return self._ledger
+
+    def take(self, slots: torch.Tensor, run: Run) -> None:
+        """Tag the pages that a copy is about to fill. A page in use is replaced, in `slots`, by page 0."""
+        slots.copy_(self.ledger.take(slots, run.owner, run.serial, run.start))
+
+    def holds(self, entries: Sequence[Entry]) -> list[bool]:
+        """Say of each node whether all that it has here is still its own. Waits for the device."""
+        found = {e.node: (s, self.run_of(e)) for e in entries if (s := self.slots_of(e.node)) is not None}
+        whole = {node: (slots, run) for node, (slots, run) in found.items() if len(slots) == run.length}
+        sound = dict.fromkeys(found, False)
+        if whole:
+            slots, runs = zip(*whole.values(), strict=True)
+            sound.update(zip(whole, self.ledger.holds(torch.cat(slots), runs), strict=True))
+        return [sound.get(entry.node, True) for entry in entries]
+
+    def release(self, pages: torch.Tensor, serial: int) -> None:
+        """Untag and zero those of `pages` that carry `serial`. The free list stays as it is. Never waits."""
+        if self._ledger is not None:
+            pages = self._ledger.release(pages, serial)
+        if self.scrubber is not None:
+            self.scrubber.scrub(pages)
+
+    def release_all(self) -> None:
+        if self._ledger is not None:
+            self._ledger.clear()
+        if self.scrubber is not None:
+            self.scrubber.scrub_all()
+
+    def heal(self, serials: Sequence[int], nodes: Sequence[int]) -> None:
+        """Free the tagged pages that none of these admissions and nodes holds."""
+        tagged = self.ledger.serials()
+        orphan = (tagged != 0) & ~torch.isin(tagged, tagged.new_tensor(serials))
+        if cached := [slots for node in nodes if (slots := self.slots_of(node)) is not None]:
+            orphan[or_zero(torch.cat(cached) // self.ledger.page_size, len(orphan))] = False
+        self.free(orphan.nonzero()[:, 0], ANY_SERIAL)
+
+    def take_stray(self) -> int:
+        """Return the fault of a stray free since the last call, or 0."""
+        return self.ledger.take_stray()
+
+    def run_of(self, entry: Entry) -> Run:
+        """Return the tags that a node's slots in this pool must carry."""
+        return entry.run
+
+    @abc.abstractmethod
+    def slots_of(self, node: int) -> torch.Tensor | None:
+        """Return a node's slots in this pool, if it has any."""
+
+    @abc.abstractmethod
+    def free(self, pages: torch.Tensor, serial: int) -> None:
+        """Release pages, and give them back to the allocator. There may be none."""
+
+
+class DevicePool(Pool):
+    """A pool that forwards read and write."""
+
+    @abc.abstractmethod
+    def check(self, step: Step) -> Verdict:
+        """Tag the step's new pages, check all that it touches, and point bad slots at page 0. Never waits."""
+
+    def heal(self, serials: Sequence[int], nodes: Sequence[int]) -> None:
+        """Also rebuild the free list from the tags, since a stray free reaches that list."""
+        super().heal(serials, nodes)
+        self.set_free_pages((self.ledger.serials() == 0).nonzero()[1:, 0])
+        if self.scrubber is not None:
+            self.scrubber.scrub(self.ledger.tags.new_zeros(1))  # the failed requests wrote to page 0
+
+    def own_pages(self, serial: int, adopted_len: int) -> torch.Tensor:
+        """Return the pages that an admission has beyond its prefix, by their tags and not by its row."""
+        stamps = self.ledger.tags[:, 1]
+        first = serial << POSITION_BITS | adopted_len // self.ledger.page_size
+        return ((stamps >= first) & (stamps < (serial + 1) << POSITION_BITS)).nonzero()[:, 0]
+
+    @abc.abstractmethod
+    def set_free_pages(self, pages: torch.Tensor) -> None:
+        """Replace the allocator's free list."""
+
+    @abc.abstractmethod
+    def adds_up(self) -> bool:
+        """With nothing running, say whether the ledger, the tree and the allocator count alike."""
+
+
+def or_zero(index: torch.Tensor, limit: int) -> torch.Tensor:
+    """Send whatever is outside a table to its entry 0, which is padding."""
+    return index.long() * ((index >= 0) & (index < limit))

@@ -1,0 +1,103 @@
+"""`--radix-cache-backend kvguard`: the one flag without which nothing is guarded, and so nothing starts."""
+
+import dataclasses
+import functools
+import logging
+import os
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.mem_cache.registry import create_unified_radix_cache
+
+from kvguard.cache.public import PublicPrefixes
+from kvguard.errors import PolicyError
+from kvguard.events import EventLog
+from kvguard.pages import Ledger, Scrubber
+from kvguard.pages.guard import PageGuard
+from kvguard.pages.incidents import Incidents
+from kvguard.pages.ranks import Ranks
+from kvguard.pages.recovery import Healer
+from kvguard.policy import Policy
+from kvguard.sglang.features import hicache, states, windows
+from kvguard.sglang.flags import features
+from kvguard.sglang.pools import families, layouts
+from kvguard.sglang.pools.allocator import FullPool
+from kvguard.sglang.runtime import Runtime
+from kvguard.sglang.tree import warmup
+from kvguard.sglang.tree.radix_cache import GuardedRadixCache
+from kvguard.sglang.tree.view import TreeView
+
+logger = logging.getLogger(__name__)
+
+_POOLS = (windows, states)
+"""The features that add a pool. Each has `COMPONENTS` for the tree, and `install(runtime)`."""
+
+
+def create(ctx: Any) -> GuardedRadixCache:
+    """SGLang's factory."""
+    policy = Policy.load(os.environ["KVGUARD_POLICY"])
+    setting = features.settings_of(ctx.server_args)
+    allocator, runner = ctx.params.token_to_kv_pool_allocator, ctx.tp_worker.model_runner
+    buffers = layouts.page_buffers(allocator)
+    given_up = families.check_model(ctx, policy)
+    overlaps = runner.device == "cuda" and not setting("disable_overlap_schedule")
+    forward_stream = runner.forward_stream if overlaps else None
+    tokens = [
+        warmup.tokenize(
+            p, ctx.tp_worker.tokenizer, setting("chat_template"), ctx.model_config, allocator.page_size
+        )
+        for p in policy.public_prefixes
+    ]
+    runtime = assemble(
+        ctx.params,
+        policy,
+        PublicPrefixes(tokens, allocator.page_size, policy.keyring),
+        layouts.ledger_of(runner) if policy.guard.check_pages else None,
+        Scrubber(buffers, forward_stream) if policy.guard.scrub and buffers is not None else None,
+        lambda params, cache_class: create_unified_radix_cache(
+            dataclasses.replace(ctx, params=params), cache_class=cache_class
+        ),
+        hicache.TieredRadixCache if ctx.enable_hierarchical_cache else GuardedRadixCache,
+    )
+    hicache.install(runtime, setting)
+    try:
+        runtime.cache.configure(policy.shares, policy.unlisted_settings)
+    except PolicyError as error:
+        raise PolicyError(f"{policy.path}: {error}") from None
+    runtime.forward_stream = forward_stream
+    runtime.in_force, runtime.given_up = features.in_force(ctx.server_args), given_up
+    for sentence in given_up:
+        logger.warning("kvguard: %s", sentence)
+    return runtime.cache
+
+
+def assemble(
+    params: Any,
+    policy: Policy,
+    public: PublicPrefixes,
+    ledger: Ledger | None,
+    scrubber: Scrubber | None,
+    build: Callable[[Any, Any], GuardedRadixCache] = lambda params, cache_class: cache_class(params),
+    cache_class: type[GuardedRadixCache] = GuardedRadixCache,
+) -> Runtime:
+    """Put the runtime together. It needs no model, so tests and benchmarks call this too.
+
+    Its cache keeps nothing until it is configured.
+    """
+    ranks, guard = Ranks(params.tp_cache_group), None
+    params.disable = params.disable or families.only_windows(params)
+    if ledger is not None:
+        params.component_registry_override = {k: v for f in _POOLS for k, v in f.COMPONENTS.items()}
+        boot = ranks.highest([secrets.randbits(63)])[0]
+        mac = functools.partial(policy.keyring.mac, "incident")
+        incidents = Incidents(mac, EventLog(policy.event_log), ranks.rank, boot)
+        guard = PageGuard(ledger, incidents, ranks, lambda: cache.tree_core.namespaces())
+    cache: GuardedRadixCache = build(params, functools.partial(cache_class, public=public, guard=guard))
+    healer = None if guard is None else Healer(guard, TreeView(cache))
+    runtime = Runtime(policy, cache, ranks, guard, healer, scrubber)
+    runtime.add_pool(FullPool(cache, ledger, scrubber))
+    for feature in _POOLS:
+        feature.install(runtime)
+    params.token_to_kv_pool_allocator.kvguard_runtime = runtime
+    return runtime

@@ -1,0 +1,104 @@
+"""Who owns each page of the host pool, and the zeroing of those that are freed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
+from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
+
+from kvguard.errors import UnguardedError
+from kvguard.pages import Ledger
+from kvguard.pages.engine import Entry
+from kvguard.pages.ledger import Run
+from kvguard.pages.pool import Pool
+from kvguard.sglang.tree.tree_core import GuardedTreeCore
+from kvguard_kernels.untag import ANY_SERIAL
+
+# How many dimensions of the pool's buffer come before the slots or pages: K and V, and the layers.
+_PAGE_AXIS = {
+    (MHATokenToKVPoolHost, "layer_first"): 2,
+    (MHATokenToKVPoolHost, "page_first"): 1,
+    (MHATokenToKVPoolHost, "page_first_direct"): 1,
+    (MHATokenToKVPoolHost, "page_head"): 1,
+    (MLATokenToKVPoolHost, "layer_first"): 1,
+    (MLATokenToKVPoolHost, "page_first"): 0,
+    (MLATokenToKVPoolHost, "page_first_direct"): 0,
+}
+
+_SERIAL = 1
+
+
+class HostPool(Pool):
+    """A page is tagged for as long as a node has it.
+
+    Unlike on the device, a free can be judged at once, so a stray one is dropped. No page is ever reused
+    under a node, so all tags have one serial. A ledger keeps page 0 for padding, so page n is its page n + 1.
+    """
+
+    name = "the host pool"
+
+    def __init__(self, core: GuardedTreeCore, pool: Any, check: bool, scrub: bool) -> None:
+        axis = _PAGE_AXIS.get((type(pool), pool.layout))
+        if axis is None or not isinstance(pool.kv_buffer, torch.Tensor):
+            raise UnguardedError(
+                f"kvguard cannot guard a {type(pool).__name__} with --hicache-mem-layout {pool.layout}"
+            )
+        super().__init__(Ledger(pool.page_num + 1, 0, pool.page_size, "cpu") if check else None, None)
+        self.pool = pool
+        self.saw_stray = False
+        self._core = core
+        self._size: int = pool.page_size
+        pages = pool.kv_buffer.view(pool.kv_buffer.shape[:axis].numel(), pool.page_num, -1)
+        self._words = pages.view(torch.int64) if scrub else None
+        pool.free = functools.partial(self._free, pool.free)
+        pool.clear = functools.partial(self._clear, pool.clear)
+
+    def take(self, slots: torch.Tensor, run: Run) -> None:
+        """A page that has an owner keeps it, and fails `holds`."""
+        super().take(slots + self._size, run._replace(serial=_SERIAL))
+
+    def run_of(self, entry: Entry) -> Run:
+        return entry.run._replace(serial=_SERIAL)
+
+    def slots_of(self, node: int) -> torch.Tensor | None:
+        slots = self._core.node(node).component_data[FULL].host_value
+        return None if slots is None else slots + self._size
+
+    def give_up(self, entry: Entry, slots: torch.Tensor) -> bool:
+        """Let SGLang free the `slots` that an evicted node named, if they were its own."""
+        slots = slots + self._size
+        own = len(slots) == entry.run.length and self.ledger.holds(slots, [self.run_of(entry)])[0]
+        if own:
+            self.release(slots[:: self._size] // self._size, ANY_SERIAL)
+        return own
+
+    def free(self, pages: torch.Tensor, serial: int) -> None:
+        self.release(pages, serial)
+        self.pool.free(((pages[:, None] - 1) * self._size + torch.arange(self._size)).flatten())
+
+    def take_stray(self) -> int:
+        stray, self.saw_stray = self.saw_stray, False
+        return stray
+
+    def _free(self, free: Callable[[torch.Tensor], int], slots: torch.Tensor) -> int:
+        slots = slots.cpu()
+        loose = self.pool.slot_used[slots]
+        if self.checked:
+            loose &= self.ledger.tags[slots // self._size + 1, 1] == 0
+        if not loose.all():
+            self.saw_stray = True
+            slots = slots[loose]
+        self._scrub(slots)
+        return free(slots)
+
+    def _clear(self, clear: Callable[[], None]) -> None:
+        self._scrub(self.pool.slot_used.nonzero()[:, 0])
+        self.release_all()
+        clear()
+
+    def _scrub(self, slots: torch.Tensor) -> None:
+        if self._words is not None:
+            self._words.index_fill_(1, torch.unique(slots // self._size), 0)

@@ -1,0 +1,38 @@
+"""HiCache's pool and copies."""
+
+from collections.abc import Sequence
+
+from kvguard.errors import UnguardedError
+from kvguard.pages.copies import Copy, DeviceNodes, HostNodes
+from kvguard.pages.engine import Entry
+from kvguard.sglang.features.hicache.host_pool import HostPool
+from kvguard.sglang.features.hicache.storage import EncryptedStorage, context_of
+from kvguard.sglang.flags.features import Settings
+from kvguard.sglang.runtime import Feature, Runtime
+
+NodeCopy = Copy[Sequence[Entry]]
+
+
+class Tiers(Feature):
+    """Storage has no tags. Only confirmed nodes are stored, and a page that decrypts is the one that was."""
+
+    def __init__(self, runtime: Runtime, setting: Settings) -> None:
+        cache, policy, healer = runtime.cache, runtime.policy, runtime.healer
+        pools = [entry.host_pool for entry in cache.host_pool_group.entries]
+        if len(pools) > 1 or len(cache.components) > 1:
+            names = ", ".join(type(pool).__name__ for pool in pools)
+            raise UnguardedError(f"kvguard guards HiCache for one KV pool, and this model has more: {names}")
+        self.guard = runtime.guard
+        self.host = HostPool(cache.tree_core, pools[0], healer is not None, policy.guard.scrub)
+        device, host = (DeviceNodes(healer), HostNodes(healer, self.host)) if healer else (None, None)
+        self.backup: NodeCopy = runtime.add_copy("HiCache", device, host)
+        self.load_back: NodeCopy = runtime.add_copy("HiCache", host, device)
+        self.prefetch: NodeCopy = runtime.add_copy("HiCache", None, host)
+        self._ranks = runtime.ranks
+        self._storage = None
+        if cache.enable_storage:
+            controller = cache.cache_controller
+            self._storage = EncryptedStorage(controller, policy.keyring, context_of(setting, controller))
+
+    def status(self) -> dict[str, int]:
+        return {"storage_rejects": self._ranks.highest([self._storage.rejects])[0]} if self._storage else {}

@@ -1,0 +1,56 @@
+"""Where speculation attaches. These hooks run inside the scheduler's, which has settled the verdicts."""
+
+from typing import Any
+
+import torch
+
+from kvguard.sglang.hooks import Hook
+from kvguard.sglang.pools import layouts
+from kvguard.sglang.protocols import Batch
+from kvguard.sglang.runtime import runtime_of
+from kvguard.sglang.steps import Writes, announce
+
+
+def _init_model_worker(original: Hook, scheduler: Any) -> None:
+    """The radix cache's factory is not told of the draft."""
+    original(scheduler)
+    if scheduler.draft_worker is not None:
+        allocator = scheduler.tp_worker.model_runner.token_to_kv_pool_allocator
+        runners = scheduler.draft_worker._draft_model_runners()
+        layouts.add_draft_pools(allocator, [runner.token_to_kv_pool for runner in runners])
+
+
+def _assign_slots(
+    original: Hook, rows: Any, table: Any, starts: Any, ends: Any, slots: Any, *args: Any
+) -> None:
+    """The gate needs what the allocator gave, and not the rows' copy of it, which it is there to check."""
+    ends.kvguard_slots = slots
+    original(rows, table, starts, ends, slots, *args)
+
+
+def _alloc_for_spec_decode(original: Hook, cache: Any, *args: Any, **kwargs: Any) -> None:
+    original(cache, *args, **kwargs)
+    if runtime_of(cache).guard is not None:
+        ends = kwargs["nxt_kv_lens"]
+        slots = ends.kvguard_slots if kwargs["num_needed_tokens"] else ends[:1].long()
+        spans = zip(kwargs["cur_kv_lens_cpu"].tolist(), kwargs["nxt_kv_lens_cpu"].tolist(), strict=True)
+        announce(kwargs["batch"], Writes(ends.long(), slots, [(start, end - start) for start, end in spans]))
+
+
+def _process_batch_result(original: Hook, scheduler: Any, batch: Batch, result: Any) -> None:
+    """How many drafts were right depends on what the step read, and is reported to the client."""
+    guard = runtime_of(scheduler).guard
+    if guard is not None and guard.claims.failing and getattr(result, "accept_lens", None) is not None:
+        if result.copy_done is not None:
+            result.copy_done.synchronize()
+        failed = torch.tensor([req.kvguard in guard.claims.failing for req in batch.reqs])
+        result.accept_lens = result.accept_lens.masked_fill(failed, 1)
+    original(scheduler, batch, result)
+
+
+HOOKS: dict[str, Hook] = {
+    "sglang.srt.managers.scheduler.Scheduler.init_model_worker": _init_model_worker,
+    "sglang.srt.managers.scheduler.Scheduler.process_batch_result": _process_batch_result,
+    "sglang.srt.mem_cache.allocation.assign_req_to_token_pool_func": _assign_slots,
+    "sglang.srt.speculative.eagle_utils.alloc_for_spec_decode": _alloc_for_spec_decode,
+}

@@ -1,0 +1,54 @@
+"""Sliding-window layers, which keep their KV in a pool of their own."""
+
+import functools
+from typing import Any
+
+from sglang.srt.mem_cache.unified_cache.cache_action import RecoverSWAWithLockedFull
+from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
+from sglang.srt.mem_cache.unified_cache.components.swa import SWAComponent
+
+from kvguard.sglang.features.windows.pool import WindowPool
+from kvguard.sglang.hooks import Hook
+from kvguard.sglang.pools import layouts
+from kvguard.sglang.protocols import Node, Req
+from kvguard.sglang.runtime import Runtime
+from kvguard.sglang.scopes import FREER, passing
+from kvguard.sglang.tree.components import FreesBySerial
+
+
+class GuardedWindows(FreesBySerial, SWAComponent):
+    guarded_pool: WindowPool
+
+    def serial_of(self, node: Node) -> int:
+        return int(self.tree_core.origins[node.id].serial)
+
+    def _recover_from_incoming(self, *, node: Node, incoming_full: Any, cache_actions: Any, **_: Any) -> None:
+        """A node that gets its window back keeps its full pages, and with them its origin."""
+        cache_actions.append(
+            RecoverSWAWithLockedFull(node.id, node.component_data[FULL].value, incoming_full)
+        )
+
+    def apply_component_action(self, action: Any) -> None:
+        if isinstance(action, RecoverSWAWithLockedFull):
+            giver, taker = self.tree_core.inserter(), self.tree_core.origins[action.node_id]
+            self.guarded_pool.hand_over(action.incoming_full, giver.serial, taker.serial)
+        super().apply_component_action(action)
+
+
+COMPONENTS = {WindowPool.component: GuardedWindows}
+
+
+def install(runtime: Runtime) -> None:
+    cache = runtime.cache
+    if layouts.has_windows(cache.token_to_kv_pool_allocator) and (runtime.guard or runtime.scrubber):
+        runtime.add_pool(pool := WindowPool(runtime))
+        if pool.checked:
+            cache.components[pool.component].guarded_pool = pool
+            cache.evict_sliding_windows = functools.partial(_slide, cache.evict_sliding_windows)
+
+
+def _slide(original: Hook, req: Req, *args: Any, **kwargs: Any) -> None:
+    """Free what has left a running request's window, as that request's."""
+    if req.kvguard.claim is not None and req.kvguard.incident is None:
+        with passing(FREER, req.kvguard.claim.serial):
+            original(req, *args, **kwargs)
