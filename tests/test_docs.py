@@ -27,14 +27,31 @@ def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-def is_defined(reference):
-    file, name = reference.split("::")
+def lines_of(reference):
+    """Count the lines of a `file` or a `file::name`. None if there is no such thing."""
+    file, _, name = reference.partition("::")
     for path in filter(Path.exists, (ROOT / top / file for top in ("src/kvguard", "kernels", "tests"))):
+        if not name:
+            return len(path.read_text().splitlines())
         node = ast.parse(path.read_text())
         for part in name.split("."):
             node = next((n for n in getattr(node, "body", ()) if getattr(n, "name", None) == part), None)
-        return node is not None
-    return False
+        return node and node.end_lineno - node.lineno + 1
+    return None
+
+
+def is_defined(reference):
+    return lines_of(reference) is not None
+
+
+def test_the_reading_order_comes_first_covers_g1_to_g5_and_is_at_most_1500_lines():
+    heading, _, order = THREAT_MODEL.split("\n## ")[1].partition("\n")
+    assert heading == "Reading order"
+    steps = order[order.index("\n1. ") :]
+    assert set(re.findall(r"G\d+", steps)) == {"G1", "G2", "G3", "G4", "G5"}
+    lines = {reference: lines_of(reference) for reference in re.findall(r"`(\S+\.py\S*)`", steps)}
+    assert [reference for reference, count in lines.items() if not count] == []
+    assert sum(lines.values()) <= 1500
 
 
 def test_every_guarantee_names_a_function_and_a_test_that_exist():
