@@ -32,6 +32,23 @@ def test_a_hook_that_sglang_dropped_is_noticed(monkeypatch):
         hooks.verify(table)
 
 
+def test_a_second_name_for_a_hooked_function_is_noticed(monkeypatch):
+    """SGLang hands a hook on to the modules that imported the function, but not to an alias beside it."""
+    home, importer = types.ModuleType("sglang.home"), types.ModuleType("sglang.importer")
+    home.plain = importer.imported = lambda: 1
+    home.old = home.new = lambda: 1
+    for module in (home, importer):
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setattr(HookRegistry, "_hooks", type(HookRegistry._hooks)(list))
+    monkeypatch.setattr(HookRegistry, "_patched", set())
+    table = {f"sglang.home.{name}": lambda original: original() + 1 for name in ("plain", "old")}
+    hooks.attach(table)
+    HookRegistry.apply_hooks()
+    assert (importer.imported(), home.old(), home.new()) == (2, 2, 1)
+    with pytest.raises(UnguardedError, match=r"attach to sglang\.home\.new$"):
+        hooks.verify(table)
+
+
 def test_an_error_in_the_plugin_is_not_one_that_sglang_drops(monkeypatch):
     monkeypatch.setenv("KVGUARD_POLICY", "kvguard.toml")
     monkeypatch.setitem(sys.modules, "kvguard.sglang.start", None)

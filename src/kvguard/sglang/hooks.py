@@ -5,6 +5,7 @@ SGLang logs and drops a hook that it cannot apply, so nothing may be served unti
 
 import functools
 import pkgutil
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -39,23 +40,37 @@ def attach(*tables: Mapping[str, Hook]) -> None:
         HookRegistry.register(target, hooks[0] if len(hooks) == 1 else _Chain(hooks), HookType.AROUND)
 
 
-def verify(hooks: Mapping[str, Hook]) -> None:
-    """Raise unless calling each target would run its hook."""
-    missing = [target for target, hook in hooks.items() if not _runs(target, hook)]
+def verify(*tables: Mapping[str, Hook]) -> None:
+    """Raise unless calling each target would run its hook, under whatever name SGLang has imported it."""
+    hooked = [(target, _wrapped_by(target, hook)) for table in tables for target, hook in table.items()]
+    missing = [target for target, original in hooked if original is None]
+    missing += _bare_copies({id(original) for _, original in hooked if original is not None})
     if missing:
-        raise UnguardedError(f"kvguard's hook did not attach to {', '.join(missing)}")
+        raise UnguardedError(f"kvguard's hook did not attach to {', '.join(dict.fromkeys(missing))}")
 
 
-def _runs(target: str, hook: Hook) -> bool:
+def _wrapped_by(target: str, hook: Hook) -> object:
+    """Return the function that this hook is around, or None if the target does not run the hook."""
     # The registry's own record is no proof: it also lists targets that were patched before our hook came.
     holder, _, name = target.rpartition(".")
     try:
         function = getattr(pkgutil.resolve_name(holder), name)
     except (AttributeError, ImportError):
-        return False
-    while function is not None:
+        return None
+    while (inner := getattr(function, "__wrapped__", None)) is not None:
         for held in (cell.cell_contents for cell in getattr(function, "__closure__", None) or ()):
             if held is hook or (isinstance(held, _Chain) and hook in held.hooks):
-                return True
-        function = getattr(function, "__wrapped__", None)
-    return False
+                return inner
+        function = inner
+    return None
+
+
+def _bare_copies(originals: set[int]) -> list[str]:
+    """Name the globals of SGLang's that still hold a function without its hook."""
+    return [
+        f"{module_name}.{name}"
+        for module_name, module in list(sys.modules.items())
+        if module_name.startswith("sglang.")
+        for name, value in list(getattr(module, "__dict__", {}).items())
+        if id(value) in originals
+    ]

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from kvguard.errors import UnguardedError
+from kvguard.sglang import cpu
 
 
 def register() -> None:
@@ -12,7 +13,7 @@ def register() -> None:
     try:
         _register(selected)
     except Exception as error:
-        if not selected:
+        if not selected and not cpu.is_selected():
             raise
         # SGLang logs and drops an Exception from a plugin, and would go on to serve unguarded.
         raise SystemExit(f"kvguard could not attach to SGLang: {error!r}") from error
@@ -21,15 +22,17 @@ def register() -> None:
 def _register(selected: bool) -> None:
     from sglang.srt.mem_cache.registry import register_radix_cache_backend
 
-    from kvguard.sglang import cpu
     from kvguard.sglang.attention import registration
     from kvguard.sglang.names import BACKEND
 
     registration.register()
     if cpu.is_selected():
+        from kvguard.sglang import contract, contract_check
         from kvguard.sglang.cpu import transfers
         from kvguard.sglang.hooks import attach
 
+        if not selected:  # with a policy, `start` lists these together with all other names
+            contract_check.verify(contract.CPU_PLATFORM)
         attach(transfers.HOOKS)
     if selected:
         from kvguard.sglang import backend, start

@@ -1,10 +1,10 @@
-"""What must hold before any SGLang process serves: a tested version, a policy, and every hook attached."""
+"""What must hold before any SGLang process serves: its version, its names, its flags and every hook."""
 
 import os
 from typing import Any
 
 from kvguard.policy import Policy
-from kvguard.sglang import versions
+from kvguard.sglang import contract, contract_check, cpu, versions
 from kvguard.sglang.features.disaggregation.hooks import HOOKS as DISAGGREGATION_HOOKS
 from kvguard.sglang.features.hicache.hooks import HOOKS as HICACHE_HOOKS
 from kvguard.sglang.features.speculation.hooks import HOOKS as SPECULATION_HOOKS
@@ -29,10 +29,14 @@ def attach_all() -> None:
 
 
 def check(server_args: Any) -> None:
-    versions.check_version()
+    check_sglang()
     features.check(server_args)
-    for hooks in _ALL:
-        verify(hooks)
+    verify(*_ALL)
+
+
+def check_sglang() -> None:
+    versions.check_version()
+    contract_check.verify((*contract.GUARD, *(contract.CPU_PLATFORM if cpu.is_selected() else ())))
 
 
 def _check_server_args(original: Hook, server_args: Any) -> None:
@@ -47,6 +51,12 @@ def _init_scheduler(original: Hook, scheduler: Any, server_args: Any, *args: Any
     check(server_args)
     original(scheduler, server_args, *args, **kwargs)
     versions.check_scheduler(scheduler)
+
+
+def _init_tokenizer_manager(original: Hook, *args: Any, **kwargs: Any) -> None:
+    """And in each HTTP worker and each Engine."""
+    check_sglang()
+    original(*args, **kwargs)
 
 
 _ALL: tuple[dict[str, Hook], ...] = (
@@ -68,5 +78,6 @@ _ALL: tuple[dict[str, Hook], ...] = (
     {
         "sglang.srt.server_args.ServerArgs.check_server_args": _check_server_args,
         "sglang.srt.managers.scheduler.Scheduler.__init__": _init_scheduler,
+        "sglang.srt.managers.tokenizer_manager.TokenizerManager.__init__": _init_tokenizer_manager,
     },
 )
