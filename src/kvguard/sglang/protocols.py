@@ -17,6 +17,9 @@ class SamplingParams(Protocol):
     max_new_tokens: int
     min_new_tokens: int
     ignore_eos: bool
+    temperature: float
+    top_k: int
+    min_p: float
 
 
 class Sampled(Protocol):
@@ -50,7 +53,13 @@ class Req(Sampled, Protocol):
     cache_request_handle: object
     is_retracted: bool
     retracted_stain: bool
+    """Whether it has ever been retracted."""
+    retraction_count: int
+    is_prefill_only: bool
     beam_group: object
+    tokenizer: object
+    grammar: object
+    grammar_key: object
 
     # What makes the same tokens give other KV.
     extra_key: str | None
@@ -58,19 +67,26 @@ class Req(Sampled, Protocol):
     multimodal_inputs: object
     input_embeds: object
     positional_embed_overrides: object
-    token_type_ids: object
+    token_type_ids: list[int] | None
 
     # What decides whether its KV is cached, and which of its output is sent.
     skip_radix_cache_insert: bool
     discard_output_reason: FinishReason | None
     to_finish: FinishReason | None
+    finished_reason: FinishReason | None
     finished_len: int | None
+    output_ids_through_stop: "array[int]"
     require_reasoning: bool
     return_hidden_states: bool
     return_routed_experts: bool
     return_indexer_topk: bool
+    return_sampling_mask: bool
     return_logprob: bool
     logprob: Any
+    routed_experts: torch.Tensor | None
+    indexer_topk: torch.Tensor | None
+    token_indices_to_pool: list[int] | None
+    multi_item_delimiter_indices: list[int] | None
 
     # Where a prefill and a decode server meet for it.
     bootstrap_host: str | None
@@ -94,11 +110,18 @@ class ForwardMode(Protocol):
     def is_extend_without_speculative(self) -> bool: ...
 
 
+class ModelConfig(Protocol):
+    vocab_size: int
+    is_encoder_decoder: bool
+
+
 class Batch(Protocol):
     reqs: list[Req]
     decoding_reqs: list[Req] | None
     forward_mode: ForwardMode
     forward_iter: int
+    device: str
+    model_config: ModelConfig
     spec_algorithm: Any
     req_pool_indices: torch.Tensor
     seq_lens: torch.Tensor
@@ -108,6 +131,8 @@ class Batch(Protocol):
     extend_lens: list[int]
     batch_is_full: bool
     is_prefill_only: bool
+    return_logprob: bool
+    return_hidden_states: bool
     mamba_track_indices: torch.Tensor | None
     mamba_clear_indices: torch.Tensor | None
     mamba_cow_src_indices: torch.Tensor | None
@@ -183,6 +208,10 @@ class Scheduler(HasAllocator, Protocol):
     max_running_requests: int
     max_req_input_len: int
     is_generation: bool
+    enable_hierarchical_cache: bool
+    tokenizer: object
+    grammar_manager: Any
+    dp_tp_cpu_group: torch.distributed.ProcessGroup | None
     new_token_ratio_tracker: Any
     ipc_channels: Any
 

@@ -1,7 +1,7 @@
 """What only the loaded model shows: whether its pools can be guarded, and what the policy gives up."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator
 
@@ -10,9 +10,29 @@ from kvguard.policy import Policy
 from kvguard.sglang import versions
 from kvguard.sglang.flags import features
 from kvguard.sglang.pools import layouts
+from kvguard.sglang.protocols import HasAllocator, ModelConfig
 
 
-def check_model(ctx: Any, policy: Policy) -> list[str]:
+class _CacheParams(HasAllocator, Protocol):
+    req_to_token_pool: Any
+    # These two are read on SGLang 0.5 only.
+    decoder_swa_bounded_replay: bool
+    swa_gates_prefix_match: bool
+
+
+class _Context(Protocol):
+    """What SGLang hands to a radix cache's factory."""
+
+    params: _CacheParams
+    server_args: object
+    model_config: ModelConfig
+    is_hybrid_swa: bool
+    is_hybrid_ssm: bool
+    disable_radix_cache: bool
+    enable_hierarchical_cache: bool
+
+
+def check_model(ctx: _Context, policy: Policy) -> list[str]:
     """Raise UnguardedError, or return a sentence for each thing that is given up."""
     allocator = ctx.params.token_to_kv_pool_allocator
     setting = features.settings_of(ctx.server_args)
@@ -36,12 +56,12 @@ def check_model(ctx: Any, policy: Policy) -> list[str]:
     return given_up
 
 
-def only_windows(params: Any) -> bool:
+def only_windows(params: HasAllocator) -> bool:
     """SGLang caches such a model's prefixes in a tree of another class, which knows no shares."""
     return isinstance(params.token_to_kv_pool_allocator, PureSWATokenToKVPoolAllocator)
 
 
-def _refusals(ctx: Any, policy: Policy, setting: features.Settings) -> Iterator[str]:
+def _refusals(ctx: _Context, policy: Policy, setting: features.Settings) -> Iterator[str]:
     """What is refused even with `check_pages = false`."""
     allocator = ctx.params.token_to_kv_pool_allocator
     hybrid = ctx.is_hybrid_swa or ctx.is_hybrid_ssm
@@ -61,7 +81,7 @@ def _refusals(ctx: Any, policy: Policy, setting: features.Settings) -> Iterator[
         )
 
 
-def _obstacle(ctx: Any, setting: features.Settings) -> str | None:
+def _obstacle(ctx: _Context, setting: features.Settings) -> str | None:
     """Name what keeps the gate from seeing all that a step reads."""
     params = ctx.params
     if layouts.page_buffers(params.token_to_kv_pool_allocator) is None:

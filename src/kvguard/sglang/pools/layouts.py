@@ -3,7 +3,7 @@
 Types are matched exactly: a subclass may keep state that these buffers leave out.
 """
 
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
@@ -18,12 +18,28 @@ from sglang.srt.mem_cache.memory_pool import (
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from kvguard.pages import Ledger
+from kvguard.sglang.protocols import Allocator, HasAllocator
 
 Buffers = list[torch.Tensor]
 """Each is shaped [pages, ...]."""
 
 
-def page_buffers(allocator: Any) -> Buffers | None:
+class _WindowAllocator(Allocator, Protocol):
+    """The allocator of a model with sliding windows, which wraps one allocator for each pool."""
+
+    full_attn_allocator: Allocator
+    swa_attn_allocator: Allocator
+
+
+class _Rows(Protocol):
+    req_to_token: torch.Tensor
+
+
+class _ModelRunner(HasAllocator, Protocol):
+    req_to_token_pool: _Rows
+
+
+def page_buffers(allocator: Allocator) -> Buffers | None:
     """Return every buffer that a row's slots index, or None if any pool of the model is unknown."""
     pool = allocator.get_kvcache()
     if has_windows(allocator):
@@ -40,8 +56,9 @@ def page_buffers(allocator: Any) -> Buffers | None:
     return _buffers(full_allocator(allocator), pool, *draft_pools(allocator))
 
 
-def window_buffers(allocator: Any) -> Buffers | None:
-    return _buffers(allocator.swa_attn_allocator, allocator.get_kvcache().swa_kv_pool)
+def window_buffers(allocator: Allocator) -> Buffers | None:
+    inner = cast(_WindowAllocator, allocator).swa_attn_allocator
+    return _buffers(inner, allocator.get_kvcache().swa_kv_pool)
 
 
 def state_buffers(pool: Any) -> Buffers | None:
@@ -55,7 +72,7 @@ def state_buffers(pool: Any) -> Buffers | None:
     return buffers if buffers and all(buffer.is_contiguous() for buffer in buffers) else None
 
 
-def _buffers(allocator: Any, *pools: Any) -> Buffers | None:
+def _buffers(allocator: Allocator, *pools: Any) -> Buffers | None:
     if type(allocator) not in (TokenToKVPoolAllocator, PagedTokenToKVPoolAllocator):
         return None
     buffers = []
@@ -74,45 +91,45 @@ def _buffers(allocator: Any, *pools: Any) -> Buffers | None:
     return [b[: pages * page_size].view(pages, -1) if b.dim() == 3 else b[:pages] for b in buffers] or None
 
 
-def has_windows(allocator: Any) -> bool:
+def has_windows(allocator: Allocator) -> bool:
     """Whether sliding-window layers have a pool of their own, which a mapping leads to."""
     return type(allocator) is SWATokenToKVPoolAllocator and type(allocator.get_kvcache()) is SWAKVPool
 
 
-def is_plain(allocator: Any) -> bool:
+def is_plain(allocator: Allocator) -> bool:
     """Whether the model has one pool, with one buffer or two a layer, and kvguard knows it."""
     plain = type(allocator.get_kvcache()) in (MHATokenToKVPool, MLATokenToKVPool)
     return plain and page_buffers(allocator) is not None
 
 
-def add_draft_pools(allocator: Any, pools: list[Any]) -> None:
-    allocator.kvguard_draft_pools = pools
+def add_draft_pools(allocator: Allocator, pools: list[object]) -> None:
+    vars(allocator)["kvguard_draft_pools"] = pools
 
 
-def draft_pools(allocator: Any) -> list[Any]:
+def draft_pools(allocator: Allocator) -> list[object]:
     return list(getattr(allocator, "kvguard_draft_pools", ()))
 
 
-def full_allocator(allocator: Any) -> Any:
+def full_allocator(allocator: Allocator) -> Allocator:
     """Return the allocator of the slots that rows name."""
     wraps = type(allocator) in (SWATokenToKVPoolAllocator, PureSWATokenToKVPoolAllocator)
-    return allocator.full_attn_allocator if wraps else allocator
+    return cast(_WindowAllocator, allocator).full_attn_allocator if wraps else allocator
 
 
-def num_pages(allocator: Any) -> int:
+def num_pages(allocator: Allocator) -> int:
     """Count the pool's pages, page 0 included."""
     return int(allocator.size_full // allocator.page_size + 1)
 
 
-def new_ledger(allocator: Any, req_to_token_pool: Any) -> Ledger:
+def new_ledger(allocator: Allocator, req_to_token_pool: _Rows) -> Ledger:
     rows = req_to_token_pool.req_to_token
     return Ledger(num_pages(allocator), len(rows), allocator.page_size, rows.device)
 
 
-def ledger_of(model_runner: Any) -> Ledger:
+def ledger_of(model_runner: _ModelRunner) -> Ledger:
     """Made on first use: attention backends need it before graphs are captured, the radix cache after."""
     allocator = model_runner.token_to_kv_pool_allocator
     if not hasattr(allocator, "kvguard_ledger"):
-        allocator.kvguard_ledger = new_ledger(allocator, model_runner.req_to_token_pool)
-    ledger: Ledger = allocator.kvguard_ledger
+        vars(allocator)["kvguard_ledger"] = new_ledger(allocator, model_runner.req_to_token_pool)
+    ledger: Ledger = vars(allocator)["kvguard_ledger"]
     return ledger

@@ -58,7 +58,9 @@ def process_req_with_grammar(original: Hook, manager: Any, req: Any) -> Any:
     return compiling
 
 
-def get_cached_grammar(original: Hook, backend: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
+def get_cached_grammar(
+    original: Hook, backend: object, key: tuple[str, ...], *args: Any, **kwargs: Any
+) -> Any:
     return original(backend, GrammarKey(key, _SALT.get()), *args, **kwargs)
 
 

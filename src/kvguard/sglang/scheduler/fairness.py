@@ -3,7 +3,7 @@
 import contextvars
 import math
 import pkgutil
-from typing import Any
+from typing import Any, Protocol
 
 from kvguard.serving.fairness.fair_queue import keeping_order
 from kvguard.sglang import versions
@@ -28,16 +28,23 @@ _pass: contextvars.ContextVar[tuple[Scheduler, Batch] | None] = contextvars.Cont
 """The scheduler and its running batch, while it builds a prefill batch."""
 
 
+class _Plan(Protocol):
+    """What SGLang's `get_new_batch_prefill` returns."""
+
+    running_batch: Batch
+    batch_to_run: Batch | None
+
+
 def _contested() -> tuple[Scheduler, Batch] | None:
     current = _pass.get()
     return current if current is not None and turns_of(current[0]).active else None
 
 
-def _verdict(name: str) -> Any:
+def _add_result(name: str) -> object:
     return pkgutil.resolve_name(f"{_ADMISSION}:AddReqResult")[name]
 
 
-def _add_request_to_queue(original: Hook, scheduler: Any, req: Req, *args: Any, **kwargs: Any) -> None:
+def _add_request_to_queue(original: Hook, scheduler: Scheduler, req: Req, *args: Any, **kwargs: Any) -> None:
     original(scheduler, req, *args, **kwargs)
     if hasattr(req, "kvguard"):
         turns_of(scheduler).arrived(req)
@@ -52,7 +59,7 @@ def _abort_on_queued_limit(original: Hook, scheduler: Any, req: Req) -> bool:
     return bool(original(scheduler, req))
 
 
-def _should_defer_prefill(original: Hook, scheduler: Any, running_batch: Batch) -> bool:
+def _should_defer_prefill(original: Hook, scheduler: Scheduler, running_batch: Batch) -> bool:
     turns = turns_of(scheduler)
     return bool(original(scheduler, running_batch)) or (
         turns.active and turns.owes_decode(running_batch) and _chunk_keeps_room(scheduler, running_batch)
@@ -68,7 +75,7 @@ def _chunk_keeps_room(scheduler: Scheduler, running_batch: Batch) -> bool:
     return bool(free - running_batch.new_tokens_required_next_decode() > needed)
 
 
-def _get_new_batch_prefill(original: Hook, scheduler: Any, running_batch: Batch) -> Any:
+def _get_new_batch_prefill(original: Hook, scheduler: Scheduler, running_batch: Batch) -> Any:
     turns = turns_of(scheduler)
     turns.review(scheduler, running_batch)
     tries = not running_batch.batch_is_full
@@ -87,14 +94,14 @@ def _get_new_batch_prefill(original: Hook, scheduler: Any, running_batch: Batch)
     return plan
 
 
-def _slots_are_full(scheduler: Scheduler, plan: Any) -> bool:
+def _slots_are_full(scheduler: Scheduler, plan: _Plan) -> bool:
     running, batch = plan.running_batch, plan.batch_to_run
     chunk_alone = batch is None or batch.reqs == [scheduler.chunked_req]
     taken = len(running.reqs) + (batch is not None)
     return bool(chunk_alone and scheduler.get_num_allocatable_reqs(taken, running_batch=running) <= 0)
 
 
-def _calc_priority(original: Hook, policy: Any, waiting: Any, *args: Any, **kwargs: Any) -> Any:
+def _calc_priority(original: Hook, policy: object, waiting: list[Req], *args: Any, **kwargs: Any) -> Any:
     """SGLang's policy orders each tenant's requests: in place, or in 1.0 into the list that it returns."""
     ordered = original(policy, waiting, *args, **kwargs)
     if (current := _contested()) is not None:
@@ -128,12 +135,12 @@ def _add_one_req(original: Hook, adder: Any, req: Req, has_chunked_req: bool, **
     turns, uncached = turns_of(scheduler), req.seqlen - req.prefix_len
     if req not in turns.admissible:
         running_batch.batch_is_full = not adder.can_run_list and not running_batch.is_empty()
-        return _verdict("OTHER")
+        return _add_result("OTHER")
     if has_chunked_req and (
         adder.ceil_paged_tokens(uncached) > (adder.rem_chunk_tokens or math.inf)
         or scheduler.chunked_req not in adder.can_run_list
     ):
-        return _verdict("OTHER")
+        return _add_result("OTHER")
     result = original(adder, req, has_chunked_req, **kwargs)
     if result.name == "NO_TOKEN" and req not in adder.can_run_list[-1:]:
         needed = uncached + job_of(req).reserved + adder.page_size + 1
@@ -141,20 +148,20 @@ def _add_one_req(original: Hook, adder: Any, req: Req, has_chunked_req: bool, **
     return result
 
 
-def _select_prefill_admission(original: Hook, adder: Any, req: Req, **kwargs: Any) -> Any:
+def _select_prefill_admission(original: Hook, adder: object, req: Req, **kwargs: Any) -> Any:
     """SGLang follows one chunked request at a time, and 0.5 stops if a second pool cuts another."""
     admission = original(adder, req, **kwargs)
     second = kwargs.get("has_chunked_req") and getattr(admission, "is_chunked", False)
-    return _verdict("OTHER") if second else admission
+    return _add_result("OTHER") if second else admission
 
 
-def _update_running_batch(original: Hook, scheduler: Any, batch: Batch) -> Any:
+def _update_running_batch(original: Hook, scheduler: Scheduler, batch: Batch) -> Any:
     if (turns := turns_of(scheduler)).active:
         turns.make_room(scheduler, batch)
     return original(scheduler, batch)
 
 
-def _run_batch(original: Hook, scheduler: Any, batch: Batch, *args: Any, **kwargs: Any) -> Any:
+def _run_batch(original: Hook, scheduler: Scheduler, batch: Batch, *args: Any, **kwargs: Any) -> Any:
     if (turns := turns_of(scheduler)).active and batch.reqs:
         turns.charge(scheduler, batch)
     return original(scheduler, batch, *args, **kwargs)

@@ -17,6 +17,8 @@ from kvguard.serving.fairness.grammars import Lanes, TriedCompiler
 from kvguard.serving.fairness.sandbox import Sandbox
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.namespaces import open_ticket
+from kvguard.sglang.protocols import Batch, Req, Scheduler
+from kvguard.sglang.request_state import FinishReason
 from kvguard.sglang.runtime import runtime_of
 from kvguard.sglang.scheduler.patterns import REQ
 
@@ -30,7 +32,7 @@ _BRIEF_POLL = 50e-6
 class Grammars:
     """One for each scheduler. It is also the executor of SGLang's grammar backend."""
 
-    def __init__(self, scheduler: Any, sandbox: Sandbox) -> None:
+    def __init__(self, scheduler: Scheduler, sandbox: Sandbox) -> None:
         manager = scheduler.grammar_manager
         self.tenant = ""
         """Whose request SGLang is taking in."""
@@ -50,8 +52,10 @@ class Grammars:
         else:
             sandbox.close()
 
-    def submit(self, dispatch: Callable[[Any, bool], Any], key: Any, reasoning: bool) -> Future[Any]:
-        def work() -> Any:
+    def submit(
+        self, dispatch: Callable[[object, bool], object], key: object, reasoning: bool
+    ) -> Future[object]:
+        def work() -> object:
             # The requests of a batch all miss, and then wait for each other.
             if (cached := self._backend.cache.get(key)) is None:
                 return dispatch(key, reasoning)
@@ -61,7 +65,7 @@ class Grammars:
 
         return self._lanes.submit(self.tenant, work)
 
-    def poll(self, sglangs_poll: Callable[[], list[Any]]) -> list[Any]:
+    def poll(self, sglangs_poll: Callable[[], list[Req]]) -> list[Req]:
         """SGLang sleeps while any grammar compiles. It may, but only when there is no step to run."""
         scheduler = self._scheduler
         idle, self._polled_at = self._polled_at == scheduler.forward_ct, scheduler.forward_ct
@@ -76,7 +80,7 @@ class Grammars:
                 req.set_finish_with_abort(message)
         return ready
 
-    def charge(self, reqs: list[Any]) -> None:
+    def charge(self, reqs: list[Req]) -> None:
         """After each step: end the requests whose matching has used up their tenant's allowance."""
         if not (matching := [req for req in reqs if req.grammar is not None]):
             return
@@ -99,14 +103,15 @@ class _Meter:
     """Its request is about to end, and its matcher is called no more."""
 
 
-def _meter(grammar: Any) -> _Meter:
+def _meter(grammar: object) -> _Meter:
     matcher = getattr(grammar, "grammar", None) or grammar  # a reasoning model's grammar wraps another
     meter: _Meter = vars(matcher).setdefault("kvguard_meter", _Meter())
     return meter
 
 
-def _refusal(message: str) -> Any:
-    return FINISH_ABORT(message, HTTPStatus.BAD_REQUEST, "BadRequestError")
+def _refusal(message: str) -> FinishReason:
+    reason: FinishReason = FINISH_ABORT(message, HTTPStatus.BAD_REQUEST, "BadRequestError")
+    return reason
 
 
 def _init_scheduler(original: Hook, scheduler: Any, *args: Any, **kwargs: Any) -> None:
@@ -121,8 +126,8 @@ def _process_req_with_grammar(original: Hook, manager: Any, req: Any) -> Any:
         text is not None for text in (params.json_schema, params.regex, params.ebnf, params.structural_tag)
     ):
         scheduler = manager.scheduler
-        admitted = getattr(req, "kvguard", None)
-        namespace = admitted.namespace if admitted else open_ticket(runtime_of(scheduler).policy.keyring, req)
+        state = getattr(req, "kvguard", None)
+        namespace = state.namespace if state else open_ticket(runtime_of(scheduler).policy.keyring, req)
         scheduler.kvguard_grammars.tenant = namespace.tenant
     return original(manager, req)
 
@@ -131,14 +136,14 @@ def _get_ready_grammar_requests(original: Hook, manager: Any) -> Any:
     return manager.scheduler.kvguard_grammars.poll(lambda: original(manager))
 
 
-def _process_batch_result(original: Hook, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+def _process_batch_result(original: Hook, scheduler: Any, batch: Batch, *args: Any, **kwargs: Any) -> Any:
     reqs = list(batch.reqs)
     result = original(scheduler, batch, *args, **kwargs)
     scheduler.kvguard_grammars.charge(reqs)
     return result
 
 
-def _match(original: Hook, grammar: Any, *args: Any, **kwargs: Any) -> None:
+def _match(original: Hook, grammar: object, *args: Any, **kwargs: Any) -> None:
     meter = _meter(grammar)
     if meter.stopped:
         return
@@ -152,7 +157,7 @@ def _match(original: Hook, grammar: Any, *args: Any, **kwargs: Any) -> None:
             meter.seconds += time.thread_time() - began
 
 
-def _update_finish_state(original: Hook, req: Any, *args: Any, **kwargs: Any) -> Any:
+def _update_finish_state(original: Hook, req: Req, *args: Any, **kwargs: Any) -> Any:
     if req.grammar is not None and not req.finished():
         pending = req.to_finish
         refused_token = str(getattr(pending, "message", "")).startswith("Grammar accept_token failed")

@@ -16,6 +16,7 @@ from kvguard.policy.reading import collector_paused
 from kvguard.serving.bounds.patterns import Pattern, PatternError
 from kvguard.serving.fairness.allowance import Allowance
 from kvguard.sglang.hooks import Hook
+from kvguard.sglang.protocols import Req
 from kvguard.sglang.versions import IS_1_0
 
 REQ = f"sglang.srt.managers.{'req' if IS_1_0 else 'schedule_batch'}.Req"
@@ -33,7 +34,7 @@ class StopPatterns:
         self._allowance = Allowance(burst=0.5, share=0.1)
         self._compiled = functools.lru_cache(256)(lambda _salt, source: Pattern(source))
 
-    def check(self, req: Any, sglangs_check: Callable[[], Any]) -> Any:
+    def check(self, req: Req, sglangs_check: Callable[[], bool]) -> bool:
         """Run SGLang's check for a stop, with our search in place of its `re.search`."""
         namespace = req.kvguard.namespace
         # The request keeps its own, so that a neighbour who fills the cache cannot make it compile again.

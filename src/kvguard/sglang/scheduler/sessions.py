@@ -6,7 +6,7 @@ nodes, because SGLang walks the tree by recursion and fails on a repeated id.
 
 from collections import defaultdict
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Protocol, cast
 
 from sglang.srt.managers.io_struct import OpenSessionReqOutput
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
@@ -16,19 +16,55 @@ from kvguard.serving.bounds.histories import Histories
 from kvguard.serving.identity.handles import SESSION_PREFIX_LENGTH
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.names import ALL_SESSIONS
+from kvguard.sglang.protocols import Req
 from kvguard.sglang.versions import IS_1_0
 
 _REAP_SECONDS = 1.0
 _BYTES_PER_TOKEN = 16
 
 
+class _Session(Protocol):
+    kvguard_sessions: "Sessions"
+    session_id: str
+    timeout: float | None
+    turns: dict[str, Any]
+    """In SGLang 1.0. A turn is its request."""
+    req_nodes: dict[str, Any]
+    """In SGLang 0.5. A turn is a node that holds its request."""
+
+    def is_timed_out(self) -> bool: ...
+
+
+class _Controller(Protocol):
+    def get(self, session_id: str) -> _Session: ...
+
+
+class _SessionParams(Protocol):
+    offset: int | None
+    drop_previous_output: bool | None
+
+
+class _MediaItem(Protocol):
+    feature: object
+    offsets: list[tuple[int, int]] | None
+
+
+class _Media(Protocol):
+    mm_items: list[_MediaItem]
+
+
+class _TurnRequest(Req, Protocol):
+    inflight_steps: int
+    """In SGLang 1.0 only."""
+
+
 class Sessions:
     """kvguard's record of the sessions in one scheduler's `SessionController`."""
 
-    def __init__(self, controller: Any, ranks: Ranks) -> None:
+    def __init__(self, controller: _Controller, ranks: Ranks) -> None:
         self.controller, self.ranks = controller, ranks
         self.tenants: defaultdict[str, Histories] = defaultdict(Histories)
-        self.timed: dict[str, Any] = {}
+        self.timed: dict[str, _Session] = {}
         self.reaped = 0.0
 
     def of(self, session_id: str) -> Histories:
@@ -38,7 +74,7 @@ class Sessions:
         histories = self.tenants.get(session_id[:SESSION_PREFIX_LENGTH])
         return 0 if histories is None else len(histories.sessions)
 
-    def add(self, session: Any) -> None:
+    def add(self, session: _Session) -> None:
         session.kvguard_sessions = self
         self.of(session.session_id).open(session.session_id)
         if session.timeout is not None:
@@ -105,7 +141,7 @@ def _reap(original: Hook, controller: Any, now: float, *args: Any, **kwargs: Any
                 controller._close(session_id)
 
 
-def create_turn(original: Hook, session: Any, recv_req: Any, *args: Any, **kwargs: Any) -> Any:
+def create_turn(original: Hook, session: _Session, recv_req: Any, *args: Any, **kwargs: Any) -> Any:
     sessions, params, turns = session.kvguard_sessions, recv_req.session_params, _turns(session)
     histories = sessions.of(session.session_id)
     parent = _request(turns[params.rid]) if params.rid in turns else None
@@ -133,7 +169,7 @@ def create_turn(original: Hook, session: Any, recv_req: Any, *args: Any, **kwarg
     return req
 
 
-def _why_not_continue(parent: Any, params: Any) -> str | None:
+def _why_not_continue(parent: Req, params: _SessionParams) -> str | None:
     # SGLang puts this in place of the prompt of a request that it refuses.
     is_stub = len(parent.origin_input_ids) == 1 and parent.origin_input_ids[0] == 0
     if is_stub and isinstance(parent.finished_reason or parent.to_finish, FINISH_ABORT):
@@ -141,24 +177,26 @@ def _why_not_continue(parent: Any, params: Any) -> str | None:
     if not IS_1_0 and params.offset and parent.multimodal_inputs is not None:
         output = 0 if params.drop_previous_output else len(parent.output_ids)
         kept = len(range(len(parent.origin_input_ids) + output)[: params.offset])
-        if any(end >= kept for item in parent.multimodal_inputs.mm_items for _, end in item.offsets or ()):
+        items = cast(_Media, parent.multimodal_inputs).mm_items
+        if any(end >= kept for item in items for _, end in item.offsets or ()):
             return "session_params.offset cannot cut off an earlier turn's media"
     return None
 
 
-def _turns(session: Any) -> dict[str, Any]:
-    return session.turns if IS_1_0 else session.req_nodes  # type: ignore[no-any-return]
+def _turns(session: _Session) -> dict[str, Any]:
+    return session.turns if IS_1_0 else session.req_nodes
 
 
-def _request(turn: Any) -> Any:
-    return turn if IS_1_0 else turn.req
+def _request(turn: Any) -> _TurnRequest:
+    req: _TurnRequest = turn if IS_1_0 else turn.req
+    return req
 
 
-def _is_live(req: Any) -> bool:
+def _is_live(req: _TurnRequest) -> bool:
     return not req.finished() or (IS_1_0 and req.inflight_steps > 0)
 
 
-def _media_bytes(media: Any) -> int:
+def _media_bytes(media: _Media | None) -> int:
     return sum(getattr(item.feature, "nbytes", 0) for item in getattr(media, "mm_items", None) or ())
 
 

@@ -6,6 +6,8 @@ So one wide request beside one long prompt, each cheap alone, would take gigabyt
 
 from typing import Any
 
+import torch
+
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.versions import IS_1_0
 
@@ -14,11 +16,11 @@ _NARROW = 32
 
 def get_top_logprobs_chunk(
     original: Hook,
-    logprobs: Any,
+    logprobs: torch.Tensor,
     widths: list[int],
     lengths: list[int],
-    values: list[Any],
-    indices: list[Any],
+    values: list[object],
+    indices: list[object],
     done: int,
     **options: Any,
 ) -> Any:

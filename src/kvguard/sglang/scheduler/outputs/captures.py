@@ -4,16 +4,17 @@ So a slot whose KV was copied in still holds those of the last request that comp
 """
 
 from http import HTTPStatus
-from typing import Any
 
+import torch
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from sglang.srt.runtime_context import get_disagg, get_exec
 
 from kvguard.sglang.hooks import Hook
+from kvguard.sglang.protocols import Req
 from kvguard.sglang.scheduler.outputs.prefill import RESULTS
 
 
-def asked_for(req: Any) -> bool:
+def asked_for(req: Req) -> bool:
     features = get_exec().features
     return bool(
         (req.return_routed_experts and features.enable_return_routed_experts)
@@ -21,7 +22,7 @@ def asked_for(req: Any) -> bool:
     )
 
 
-def keep_computed(req: Any, rows: Any) -> Any:
+def keep_computed(req: Req, rows: torch.Tensor) -> torch.Tensor | None:
     """Return a decode server's rows with zeros for the prompt's, which the prefill server has."""
     if req.retraction_count:  # its KV was copied out, and back into other slots
         message = "The request was moved in memory, and its routed experts and indexer choices were lost."
@@ -32,13 +33,13 @@ def keep_computed(req: Any, rows: Any) -> Any:
     return rows
 
 
-def _collect_routed_experts(original: Hook, processor: Any, req: Any) -> None:
+def _collect_routed_experts(original: Hook, processor: object, req: Req) -> None:
     original(processor, req)
     if req.routed_experts is not None and get_disagg().disaggregation_mode == "decode":
         req.routed_experts = keep_computed(req, req.routed_experts)
 
 
-def _collect_indexer_topk(original: Hook, processor: Any, req: Any) -> None:
+def _collect_indexer_topk(original: Hook, processor: object, req: Req) -> None:
     original(processor, req)
     if (
         req.return_indexer_topk

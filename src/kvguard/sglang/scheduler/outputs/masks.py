@@ -7,10 +7,11 @@ from sglang.srt.sampling.sampling_mask import SamplingMaskRows
 
 from kvguard.sglang import versions
 from kvguard.sglang.hooks import Hook
+from kvguard.sglang.protocols import Req
 from kvguard.sglang.scheduler.outputs.prefill import RESULTS
 
 
-def _materialize(original: Hook, reqs: list[Any], output: Any) -> None:
+def _materialize(original: Hook, reqs: list[Req], output: Any) -> None:
     """Blank the mask of a withheld step. Its row must stay: masks are matched to requests by counting."""
     if output is None or output.sampling_mask_output is None:
         return
@@ -21,7 +22,7 @@ def _materialize(original: Hook, reqs: list[Any], output: Any) -> None:
             output.next_token_sampling_mask_idx[row] = output.next_token_sampling_logprobs[row] = []
 
 
-def _handle_batch_output(original: Hook, manager: Any, outputs: Any) -> Any:
+def _handle_batch_output(original: Hook, manager: object, outputs: object) -> Any:
     """A refused request may have lost its wish for a mask, and the HTTP process would stop at the gap."""
     if masks := getattr(outputs, "output_token_sampling_mask", None):
         masks[:] = [SamplingMaskRows().take() if mask is None else mask for mask in masks]

@@ -6,10 +6,11 @@ from sglang.srt.runtime_context import get_exec
 
 from kvguard.sglang import versions
 from kvguard.sglang.hooks import Hook
+from kvguard.sglang.protocols import Req, Scheduler
 from kvguard.sglang.scheduler.outputs import captures, sampler
 
 
-def _objection(scheduler: Any, req: Any) -> str | None:
+def _objection(scheduler: Scheduler, req: Req) -> str | None:
     params = req.sampling_params
     if not scheduler.is_generation and params.max_new_tokens > 1:
         return "This server runs an embedding model, which generates no tokens."
@@ -25,13 +26,13 @@ def _objection(scheduler: Any, req: Any) -> str | None:
     return None
 
 
-def _reads_outside_its_row(req: Any) -> bool:
+def _reads_outside_its_row(req: Req) -> bool:
     """Positions are found before SGLang truncates a prompt, or puts one token in a refused one's place."""
     positions = (*(req.token_indices_to_pool or ()), *(req.multi_item_delimiter_indices or ()))
     return not all(0 <= position < len(req.origin_input_ids) for position in positions)
 
 
-def _refuse(req: Any, objection: str) -> None:
+def _refuse(req: Req, objection: str) -> None:
     """A refused request still runs, as a row of one token, so nothing of it may trouble a batch."""
     if req.to_finish is None and not req.finished():
         req.set_finish_with_abort(objection)
@@ -42,7 +43,7 @@ def _refuse(req: Any, objection: str) -> None:
     req.token_indices_to_pool = req.multi_item_delimiter_indices = None
 
 
-def _settle(scheduler: Any, req: Any) -> None:
+def _settle(scheduler: Scheduler, req: Req) -> None:
     if not scheduler.is_generation:  # or SGLang ignores the `dimensions` of the whole batch
         req.sampling_params.max_new_tokens = req.sampling_params.min_new_tokens = 0
     if req.tokenizer is None:  # one row's `min_new_tokens` asks every row's tokenizer
@@ -50,7 +51,7 @@ def _settle(scheduler: Any, req: Any) -> None:
     sampler.settle_temperature(req)
 
 
-def _add_request_to_queue(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+def _add_request_to_queue(original: Hook, scheduler: Scheduler, req: Req, *args: Any, **kwargs: Any) -> None:
     if not req.retracted_stain:
         if objection := _objection(scheduler, req):
             _refuse(req, objection)

@@ -4,15 +4,17 @@ Under overlap it counts the newest token that has reached the host. That is one 
 prefill came between. And a retraction forgets the counts.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from kvguard.sglang import versions
 from kvguard.sglang.hooks import Hook
+from kvguard.sglang.protocols import Batch
 
 
-def _on_device(tokens: Any, batch: Any) -> torch.Tensor:
+def _on_device(tokens: Sequence[int], batch: Batch) -> torch.Tensor:
     pinned = torch.tensor(tokens, dtype=torch.int64, pin_memory=batch.device == "cuda")
     # A prompt can end in a media marker, which lies beyond the vocabulary.
     return pinned.clamp_(max=batch.model_config.vocab_size - 1).to(batch.device, non_blocking=True)

@@ -7,6 +7,7 @@ import torch
 
 from kvguard.sglang import versions
 from kvguard.sglang.hooks import Hook
+from kvguard.sglang.protocols import Req
 
 _MANAGERS = "sglang.srt.managers"
 _ADMISSION = (
@@ -14,23 +15,25 @@ _ADMISSION = (
 )
 
 
-def readout_positions(req: Any) -> list[int]:
+def readout_positions(req: Req) -> list[int]:
     """Return the positions that a multi-item or setwise score is read at. Other requests have none."""
     return (req.is_prefill_only and (req.token_indices_to_pool or req.multi_item_delimiter_indices)) or []
 
 
-def _layout(req: Any) -> tuple[bool, bool]:
+def _layout(req: Req) -> tuple[bool, bool]:
     return req.multi_item_delimiter_indices is None, req.token_type_ids is None
 
 
-def _add_one_req(original: Hook, adder: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
+def _add_one_req(original: Hook, adder: Any, req: Req, *args: Any, **kwargs: Any) -> Any:
     """SGLang lays delimiters and token types over the batch as if every row had them. So all do, or none."""
     if adder.can_run_list and _layout(req) != _layout(adder.can_run_list[0]):
         return pkgutil.resolve_name(f"{_ADMISSION}:AddReqResult").OTHER
     return original(adder, req, *args, **kwargs)
 
 
-def _pool_hidden_states(original: Hook, pooling_type: Any, hidden_states: Any, forward_batch: Any) -> Any:
+def _pool_hidden_states(
+    original: Hook, pooling_type: Any, hidden_states: torch.Tensor, forward_batch: Any
+) -> Any:
     """SGLang's mean is a difference of running sums, which carry earlier rows' rounding and overflow."""
     if pooling_type.name != "MEAN":
         return original(pooling_type, hidden_states, forward_batch)

@@ -6,16 +6,39 @@ If the spans do not add up to the result, the requests that would read it fail.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from sglang.srt.runtime_context import get_schedule
 
 from kvguard.sglang.hooks import Hook
+from kvguard.sglang.protocols import Batch, Req
 from kvguard.sglang.scheduler.outputs.pooling import readout_positions
+
+
+class _Output(Protocol):
+    """A whole batch's values, row after row, with the spans that kvguard has found in them."""
+
+    input_token_logprobs: Sized | None
+    hidden_states: torch.Tensor
+    kvguard_logprobs: dict[Req, slice]
+    kvguard_states: "dict[Req, _States]"
+
+
+class _Result(Protocol):
+    logits_output: _Output
+    extend_input_len_per_req: list[int]
+    extend_logprob_start_len_per_req: list[int]
+
+
+class _Processor(Protocol):
+    is_generation: bool
+
+    def _get_prefill_hidden_capture_mode(self, batch: Batch) -> Any: ...
 
 
 class _States(NamedTuple):
@@ -31,7 +54,7 @@ class _PromptStates:
     start: int
     rows: list[list[float]] = field(default_factory=list)
 
-    def add(self, states: Any, position: int) -> None:
+    def add(self, states: torch.Tensor, position: int) -> None:
         if position > self.start + len(self.rows):  # after a retraction, more of the prompt was cached
             self.start, self.rows = position, []
         self.rows += states[self.start + len(self.rows) - position :].tolist()
@@ -41,14 +64,14 @@ def _spans(counts: Sequence[int]) -> list[slice]:
     return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
 
-def _fail(req: Any, what: str) -> None:
+def _fail(req: Req, what: str) -> None:
     message = f"The server could not tell which of a batch's {what} are this request's. Send it again."
     req.discard_output_reason = req.discard_output_reason or FINISH_ABORT(
         message, HTTPStatus.INTERNAL_SERVER_ERROR, "InternalServerError"
     )
 
 
-def _cut_logprobs(batch: Any, result: Any) -> dict[Any, slice]:
+def _cut_logprobs(batch: Batch, result: _Result) -> dict[Req, slice]:
     positions = [readout_positions(req) for req in batch.reqs]
     if all(positions):
         counts = list(map(len, positions))
@@ -64,7 +87,7 @@ def _cut_logprobs(batch: Any, result: Any) -> dict[Any, slice]:
     return {}
 
 
-def _cut_states(processor: Any, batch: Any, result: Any) -> dict[Any, _States]:
+def _cut_states(processor: _Processor, batch: Batch, result: _Result) -> dict[Req, _States]:
     every_token = processor._get_prefill_hidden_capture_mode(batch).is_full()
     counts = result.extend_input_len_per_req if every_token else [1] * len(batch.reqs)
     # A captured graph may pad the end.
@@ -76,7 +99,7 @@ def _cut_states(processor: Any, batch: Any, result: Any) -> dict[Any, _States]:
     return {}
 
 
-def _process_prefill(original: Hook, processor: Any, batch: Any, result: Any) -> None:
+def _process_prefill(original: Hook, processor: _Processor, batch: Batch, result: _Result) -> None:
     if processor.is_generation:
         output = result.logits_output
         if batch.return_logprob:
@@ -86,20 +109,27 @@ def _process_prefill(original: Hook, processor: Any, batch: Any, result: Any) ->
     original(processor, batch, result)
 
 
-def _process_disaggregated_prefill(original: Hook, scheduler: Any, batch: Any, result: Any) -> None:
+def _process_disaggregated_prefill(original: Hook, scheduler: object, batch: Batch, result: _Result) -> None:
     if batch.return_logprob:
         result.logits_output.kvguard_logprobs = _cut_logprobs(batch, result)
     original(scheduler, batch, result)
 
 
 def _add_prompt_logprobs(
-    original: Hook, processor: Any, row: int, req: Any, output: Any, _cursor: int, _count: int, **kwargs: Any
+    original: Hook,
+    processor: object,
+    row: int,
+    req: Req,
+    output: _Output,
+    _cursor: int,
+    _count: int,
+    **kwargs: Any,
 ) -> None:
     if (span := output.kvguard_logprobs.get(req)) is not None:
         original(processor, row, req, output, span.start, span.stop - span.start, **kwargs)
 
 
-def _add_logprobs(original: Hook, processor: Any, row: int, req: Any, *args: Any) -> Any:
+def _add_logprobs(original: Hook, processor: object, row: int, req: Req, *args: Any) -> Any:
     """A request for no tokens has one sampled, and told of, only if a neighbour wants tokens."""
     count = original(processor, row, req, *args)
     if req.is_prefill_only:
@@ -108,7 +138,7 @@ def _add_logprobs(original: Hook, processor: Any, row: int, req: Any, *args: Any
     return count
 
 
-def _append_states(_: Hook, __: Any, *, req: Any, logits_output: Any, store: bool, **___: Any) -> int:
+def _append_states(_: Hook, __: object, *, req: Any, logits_output: _Output, store: bool, **___: Any) -> int:
     """A reply holds one list for the prompt, then one state for each further token. `store`: this step's."""
     cut = logits_output.kvguard_states.get(req)
     if cut is None or not req.return_hidden_states:
@@ -127,7 +157,7 @@ def _append_states(_: Hook, __: Any, *, req: Any, logits_output: Any, store: boo
     return 0
 
 
-def _last_chunk_start(req: Any, cached: int, first_chunk: int) -> int:
+def _last_chunk_start(req: Req, cached: int, first_chunk: int) -> int:
     """SGLang returns a prompt's last chunk. Return where that begins when no neighbour takes up room."""
     chunk, computed = get_schedule().chunked_prefill_size or 0, len(req.origin_input_ids) - cached
     if chunk <= 0 or first_chunk == computed:

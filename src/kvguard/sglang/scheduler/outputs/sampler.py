@@ -1,20 +1,30 @@
 """SGLang samples a whole batch in one way. Each row must come out of it as it would alone."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from sglang.srt.runtime_context import get_exec
 
 from kvguard.sglang import versions
 from kvguard.sglang.hooks import Hook
+from kvguard.sglang.protocols import Req
 
 # A logit of either sign stays finite under SGLang's lowest temperature, and decisive under this highest one.
 _MAX_LOGIT = 1e30
 _MAX_TEMPERATURE = 1e20
 
 
-def settle_temperature(req: Any) -> None:
+class _SamplingInfo(Protocol):
+    logit_bias: torch.Tensor | None
+    grammars: list[object] | None
+    # SGLang 1.0 has the first of these, and 0.5 the other two.
+    penalties: object
+    acc_additive_penalties: torch.Tensor | None
+    penalizer_orchestrator: object
+
+
+def settle_temperature(req: Req) -> None:
     """A row that draws nothing has its logprobs divided by its temperature only if a neighbour draws."""
     params = req.sampling_params
     draws = params.top_k != 1 and not req.is_prefill_only
@@ -27,7 +37,7 @@ def _make_finite(logits: torch.Tensor) -> None:
     logits[:, 0].clamp_(min=-_MAX_LOGIT)
 
 
-def _is_shaped(info: Any) -> bool:
+def _is_shaped(info: _SamplingInfo) -> bool:
     """Say if some request's bias, penalties or grammar have changed the logits."""
     if info.logit_bias is not None or info.grammars:
         return True
