@@ -66,7 +66,7 @@ def compile_attention(name: str, kind: str, sm: int, with_stock: bool) -> Iterat
         stock.pretend_gpu(sm)
         entry["stock"] = compile_launches(lambda: stock.attend(batch, splits, sm >= 90), sm)[0]
         if kind == "decode":
-            # Without groups SGLang takes 64 tokens a turn, and everywhere else both take 32.
+            # SGLang's MHA kernel takes 64 tokens in each turn of its loop. All the other kernels take 32.
             entry["stock"]["loops"] = [
                 n // (1 + (layer.heads == layer.kv_heads)) for n in entry["stock"]["loops"]
             ]

@@ -61,7 +61,7 @@ def compare(stock: Server, guarded: Server, keys: list[str], concurrency: int, p
             server.url: run(server, keys, prompts, concurrency, preset["tokens_out"]) for server in order
         }
         pairs.append((results[guarded.url], results[stock.url]))
-    pairs = pairs[1:]  # the first warms both
+    pairs = pairs[1:]  # the first pair only warms the servers up
     return {
         "stock_tokens_per_s": spread([theirs[0] for _, theirs in pairs]),
         "throughput_ratio": spread([ours[0] / theirs[0] for ours, theirs in pairs]),

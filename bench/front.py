@@ -81,7 +81,7 @@ class Switch:
 
 
 def serve_block(port: int, path: str, keys: list[str], count: int) -> float:
-    """Microseconds a request, after a few that let the interpreter adapt to the switch."""
+    """Return the microseconds a request takes, after a few warm-up requests that follow the switch."""
     connection, body = http.client.HTTPConnection("127.0.0.1", port), json.dumps(BODIES[path])
     for index in range(-3, count):
         if index == 0:
@@ -98,7 +98,10 @@ def serve_block(port: int, path: str, keys: list[str], count: int) -> float:
 
 
 class Stopwatch:
-    """Times authentication and the ticket where they run: between requests, with cold processor caches."""
+    """Times authentication and the issuing of the ticket inside the running server.
+
+    A tight loop would have warm processor caches, and would give too low a time.
+    """
 
     def __init__(self) -> None:
         from kvguard.serving.asgi.middleware import Middleware
@@ -123,7 +126,7 @@ class Stopwatch:
         Middleware.open_context, Tickets.issue = timed_identify, timed_issue
 
     def median(self) -> float:
-        """Microseconds of wall time, hence a median. Reading CPU time would add too much."""
+        """Return the median wall time in microseconds. Reading the CPU time would itself take too long."""
         requests, self.requests = self.requests, []
         return statistics.median(requests) * 1e6
 
@@ -156,7 +159,7 @@ def times(
 
 
 def memory(manager: Any, count: int) -> dict[str, Any]:
-    """Each request has a user, a client salt and an id of its own, and goes as far as its ticket."""
+    """Measure memory while tickets are issued to requests with distinct users, salts and ids."""
     from sglang.srt.managers.io_struct import GenerateReqInput
 
     from kvguard.serving.identity.context import Principal

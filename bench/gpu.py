@@ -25,7 +25,7 @@ TEST_SECONDS = 300
 
 
 def gpu_test_files() -> list[Path]:
-    """Pick by text: to collect the other files, pytest would have to import SGLang."""
+    """Find the files with GPU tests by their text. Collecting the others would make pytest import SGLang."""
 
     def marks(path: Path) -> bool:
         return path.exists() and "mark.gpu" in path.read_text()

@@ -1,4 +1,7 @@
-"""The timings of bench/gpu.py. Each launch replays from a CUDA graph, with a cold L2 as after a layer."""
+"""The timings of bench/gpu.py.
+
+Each launch replays from a CUDA graph, with a cold L2 cache as in a real model.
+"""
 
 import statistics
 import time

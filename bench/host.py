@@ -2,9 +2,9 @@
 
 python bench/host.py
 
-On a GPU the host's time is what a guard can cost, so here a real server runs with its device work taken
-out (host_probe.py): the model returns constant logits and the gate an empty report. What is left out with
-the gate is one Triton launch and one small copy; bench/gpu.py times those.
+On a GPU, a guard slows a step mainly through the time that it takes on the host. So here a real server runs
+with its device work taken out (host_probe.py): the model returns constant logits, and the gate an empty
+report. That also leaves out the gate's one Triton launch and one small copy, which bench/gpu.py times.
 """
 
 import json

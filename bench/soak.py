@@ -2,9 +2,9 @@
 
 python bench/soak.py        50 tenants and 20,000 requests; then the cache alone, ten times as large
 
-Every prompt begins with its tenant's marker or with a stem that all send. The tiny model's answer depends
-on all of its context, so an answer that differs from the one computed alone shows a crossed page. Exits
-with 1 on a crossed marker, a hit across tenants, a false alarm or a lost page.
+Every prompt begins either with tokens that mark its tenant, or with tokens that all tenants send. The tiny
+model's answer depends on all of its context, so an answer that differs from the one computed alone shows that
+a wrong page was read. Exits with 1 on such an answer, a hit across tenants, a false alarm or a lost page.
 """
 
 import argparse

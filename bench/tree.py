@@ -2,8 +2,8 @@
 
 python bench/tree.py
 
-The same requests go to each cache in turn, salted in all. Page checks and scrubbing are off: they are
-device work, which bench/gpu.py times.
+The same requests go to each cache in turn, with salts in the stock caches too. Page checks and scrubbing are
+off: they are device work, which bench/gpu.py times.
 """
 
 import gc

@@ -1,4 +1,7 @@
-"""Turns seconds into the tree's own clock, which only counts accesses, so that no access needs a time."""
+"""Translates an idle time in seconds into the tree's own clock.
+
+That clock is a counter of accesses. Sampling it at intervals saves reading the real time at each access.
+"""
 
 import bisect
 

@@ -1,8 +1,9 @@
 """Public prefixes: how much of a prompt is public, and how the rest stays private in the same tree path.
 
-A path of SGLang's tree has one salt, so a prompt with a public part is keyed under the public salt. Its first
-private token is replaced, in the key alone, by a keyed hash of the namespace and that token. Paths never
-rejoin, so from there on it shares nothing with other namespaces, in the tree or in storage.
+A path of SGLang's tree has one salt, so a prompt with a public part is keyed under the public salt. In the
+key, but not in the prompt, its first private token is replaced by a keyed hash of the namespace and that
+token. Paths in a tree never rejoin, so from there on the prompt shares nothing with other namespaces, in the
+tree or in storage.
 """
 
 import bisect
@@ -34,7 +35,7 @@ class PublicPrefixes:
     def public_len(self, prompt: "array[int]") -> int:
         """Return the longest whole-page beginning that `prompt` has in common with a public prefix."""
         head = prompt[: self._longest]
-        # In sorted order, the longest common beginning is with a neighbour.
+        # The prefixes are sorted, so the longest match is one of the two around the prompt's own place.
         at = bisect.bisect_left(self.prompts, head)
         if at < len(self.prompts) and self.prompts[at] == head:
             return len(head)

@@ -40,7 +40,7 @@ class Share:
 
 
 class Shares:
-    """No operation on a request's path depends on the number of shares."""
+    """All shares' counts. No operation on a request's path gets slower as the number of shares grows."""
 
     def __init__(self, pool_tokens: int, page_size: int) -> None:
         self.pool_tokens = pool_tokens
@@ -73,7 +73,7 @@ class Shares:
             self._apply_settings(share)
 
     def settings(self, name: str) -> CacheSettings | None:
-        """None for a share that the policy does not have, such as a past epoch's."""
+        """Return a share's settings, or None if the policy no longer has it, as after a raised epoch."""
         return self._unlisted if name.startswith("unlisted/") else self._listed.get(name)
 
     def open(self, name: str) -> Share:
@@ -98,14 +98,14 @@ class Shares:
             self._large.discard(share)
 
     def recount(self, locked: Mapping[Share, int]) -> None:
-        """Derive the totals anew, from each share's locked tokens."""
+        """Compute the totals from scratch, given each share's locked tokens."""
         for share in self.resident.values():
             share.locked = locked.get(share, 0)
         self.held_back = sum(share.held_back for share in self.resident.values())
         self._large = {share for share in self.resident.values() if share.excess > self._large_from}
 
     def over_fair_share(self) -> list[Share]:
-        """The furthest over comes first. The order is the same on every rank."""
+        """Return the shares that are over their fair share, the furthest first, in one order on all ranks."""
         if not self._large:
             return []
         equal_part = self.room / len(self.resident)

@@ -1,7 +1,8 @@
 """Which leaf to evict next.
 
-First come the shares above their fair share, the furthest over first. Then the server's own eviction
-policy decides among all that is above a reservation. No choice depends on what a node holds.
+Shares that are over their fair share lose first, beginning with the one that is furthest over. After those,
+the server's own eviction policy chooses among all that is not within a reservation. No choice depends on a
+node's tokens.
 """
 
 import heapq
@@ -47,7 +48,10 @@ class Leaves(Protocol[L]):
 
 
 class Demand(int):
-    """How many tokens to evict, and from whom. It is an int so that the engine passes it on as the count."""
+    """How many tokens to evict, and from whom.
+
+    It is an int because it has to pass through the engine's eviction code, which takes only a count.
+    """
 
     only: Share | None = None
     """Evict from this share alone, and no more than was asked for."""
@@ -66,7 +70,7 @@ class Queue(Generic[L]):
     def __init__(self, tree: Leaves[L]) -> None:
         self.members: set[L] = set()
         self._tree = tree
-        # By id, so that a deleted node's tokens are not kept here.
+        # The heap holds ids, so that it does not keep a deleted node and its tokens in memory.
         self._heap: list[tuple[Any, int]] = []
 
     def refill(self, leaves: Set[L]) -> None:
@@ -93,10 +97,10 @@ class Queue(Generic[L]):
 
 
 class Eviction(Generic[L]):
-    """The choices for one demand."""
+    """Chooses, one after another, the leaves to evict for one demand."""
 
     def __init__(self, tree: Leaves[L], demand: Demand, lasting: Queue[L]) -> None:
-        """`lasting` is kept between evictions, because sorting all leaves for each would cost the most."""
+        """`lasting` is a queue that outlives this eviction, since sorting all leaves each time is slow."""
         self._tree = tree
         self._demand = demand
         self._lasting = lasting
@@ -104,7 +108,7 @@ class Eviction(Generic[L]):
         self._parent: L | None = None
 
     def choose(self, evicted: int) -> L | None:
-        """Return the next leaf, or None. The last one returned must be gone by now."""
+        """Return the next leaf to evict, or None. The caller must have evicted the previous one."""
         demand = self._demand
         if (missing := demand - evicted) <= 0:
             return None

@@ -22,7 +22,11 @@ class Claims:
         self._unwritten: dict[int, Claim] = {}
 
     def admit(self, request: Request, row: int, prefix: Prefix) -> None:
-        """Give a request a new serial. A retracted one is admitted again, and so loses its old pages."""
+        """Give a request a claim with a new serial.
+
+        A retracted request is admitted again, so the pages of its earlier admission no longer pass as its
+        own.
+        """
         self.holders[row] = request
         request.claim = Claim(request.namespace.owner, self._ledger.next_serial())
         self.adopt(request, row, prefix)
@@ -32,7 +36,7 @@ class Claims:
             self.fail(request, "stale_entry")
 
     def adopt(self, request: Request, row: int, prefix: Prefix) -> None:
-        """Bring a claim up to what the request now holds of the tree."""
+        """Update a request's claim to the prefix that it now holds in the tree."""
         owner, serial, *_ = claim_of(request)
         public_len = min(prefix.public_len, prefix.length)
         request.claim = self._unwritten[row] = Claim(owner, serial, public_len, prefix.length, prefix.seal)

@@ -1,8 +1,9 @@
 """The one protocol for every move of KV: check the source, tag the destination, copy, confirm.
 
-Bytes that are copied get the tag of wherever they land, so nothing later could tell that they were the wrong
-ones. A copy therefore counts only once it is confirmed. No tag is given out twice, so a source that is sound
-after the copy was sound throughout. The engine moves the bytes, and calls the other steps around that.
+Copied bytes get the tag of wherever they land, so no later check could tell that they were the wrong ones. A
+copy may therefore be used only once it is confirmed. No tag is given out twice, so a source that still has
+the right tags after the copy had them throughout. The engine moves the bytes, and calls the other steps
+before and after that.
 """
 
 import itertools
@@ -27,10 +28,10 @@ class End(Protocol[T]):
         """Mark `slots`, which the copy is about to fill, as `what`'s."""
 
     def faults(self, what: T) -> Sequence[int]:
-        """Return what this rank finds: as many numbers on every rank, and 0 where nothing is wrong."""
+        """Return the faults that this rank finds, with 0 for none. The length is the same on every rank."""
 
     def contain(self, what: T, faults: Sequence[int]) -> bool:
-        """Act on the highest that any rank found, and return whether `what` may still be used."""
+        """Act on the faults that the ranks have agreed on, and return whether `what` may still be used."""
 
 
 class Copy(Generic[T]):
@@ -60,7 +61,7 @@ class Copy(Generic[T]):
 
 
 class Row(Protocol):
-    """A request's first `length` tokens, between forwards."""
+    """The first `length` tokens of a request's row, at a time when no forward is writing them."""
 
     @property
     def request(self) -> Request: ...
@@ -73,18 +74,21 @@ class Row(Protocol):
 
 
 class Rows:
-    """An end that is a request's row. It is checked as for a forward, and a fault ends the request."""
+    """A request's row, as an end. It is checked as it is for a forward, and a fault ends the request."""
 
     def __init__(self, guard: PageGuard) -> None:
         self._guard = guard
 
     def take(self, what: Row, slots: torch.Tensor) -> None:
-        """The check points a bad slot at page 0 before the row is published, so its verdict can wait."""
+        """Tag the row's new pages. The verdict can be read later.
+
+        The gate points each bad slot at page 0, so the row is safe to hand to the copy's writer at once.
+        """
         self._check(what, slots, (0, what.length))
 
     def faults(self, what: Row) -> Sequence[int]:
         self._check(what, self._guard.ledger.tags.new_zeros(1), (what.length, 0))
-        self._guard.settle()  # in which the ranks agree
+        self._guard.settle()  # the ranks agree in here, so no fault is left to return
         return ()
 
     def contain(self, what: Row, faults: Sequence[int]) -> bool:
@@ -97,13 +101,16 @@ class Rows:
 
 
 class DeviceNodes:
-    """An end that is nodes on the device. Requests may be reading them, so a fault means quarantine."""
+    """Tree nodes on the device, as an end. Requests may be reading them, so a fault means quarantine."""
 
     def __init__(self, healer: Healer) -> None:
         self._healer = healer
 
     def take(self, what: Sequence[Entry], slots: torch.Tensor) -> None:
-        """A page in use is spared the copy. The node still names it, so the gate fails its reader."""
+        """Tag the nodes' new pages. If one is already in use, the copy goes to page 0 instead.
+
+        The node still names the page that is in use, so the gate fails any request that reads it.
+        """
         for entry, part in zip(what, torch.split(slots, [entry.run.length for entry in what]), strict=True):
             for pool in self._healer.guard.pools:
                 pool.take(part, entry.run)
@@ -119,7 +126,7 @@ class DeviceNodes:
 
 
 class HostNodes:
-    """An end that is nodes on the host. No forward reads there, so a fault only costs the nodes."""
+    """Tree nodes on the host, as an end. No forward reads there, so a fault condemns only the nodes."""
 
     def __init__(self, healer: Healer, pool: Pool) -> None:
         self._tree = healer.tree

@@ -1,4 +1,4 @@
-"""All that the page guard knows of an inference engine. The third of its seams is `Pool`.
+"""What the page guard knows of an inference engine, apart from its pools (see `Pool`).
 
 A node is named by its id. Lengths and positions count tokens.
 """
@@ -52,7 +52,7 @@ class Step(NamedTuple):
     writes: Sequence[tuple[int, int]] | None
     """Each request's first new position and count. None means one token each."""
     batch: object = None
-    """The engine's own batch, for pools whose slots the rows do not name."""
+    """The engine's own batch object, for pools whose slots cannot be found through the rows."""
 
 
 class Entry(NamedTuple):

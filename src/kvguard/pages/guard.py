@@ -1,7 +1,8 @@
 """Checks every pool ahead of each forward, and turns the verdicts into failed requests.
 
-The engine settles a step before anything of it is sent, inserted or released. Settling only marks requests
-and notes the damage. The tree and the free lists are left to `recovery`.
+The engine settles a step, that is, reads its verdicts, before anything of that step is sent, cached or freed.
+Settling only marks the failed requests and records that there is damage. Repairing the tree and the free
+lists is left to `recovery`.
 """
 
 import math
@@ -29,7 +30,7 @@ class Damage:
 
     incidents_before: int
     wrong_from: dict[int, int] = field(default_factory=dict)
-    """By serial: the position from which an admission's KV is wrong, though its tags are right."""
+    """For each serial, the position from which its KV was computed wrongly, though its tags are right."""
     found_stale: bool = False
 
 
@@ -44,13 +45,13 @@ class PageGuard:
     def __init__(
         self, ledger: Ledger, incidents: Incidents, ranks: Ranks, cached: Callable[[], Iterable[Namespace]]
     ) -> None:
-        """`ledger` is that of the pool that rows name. `cached` lists the namespaces in the tree."""
+        """`ledger` belongs to the pool whose slots the rows hold. `cached` lists the tree's namespaces."""
         self.ledger = ledger
         self.incidents = incidents
         self.ranks = ranks
         self.claims = Claims(ledger, incidents)
         self.pools: list[DevicePool] = []
-        """The pools on the device. The one that rows name is first, and the others rely on its check."""
+        """The pools on the device. The first is the one that rows point into. The rest rely on its check."""
         self.damage: Damage | None = None
         self.pages_checked = 0
         self.last_step = 0
@@ -76,15 +77,20 @@ class PageGuard:
         self.last_flagged = step.number
 
     def settle(self, through: float = math.inf) -> None:
-        """Read the checks' verdicts. Each is ready before the result of the step ahead of it."""
+        """Read the pools' verdicts, up to the step `through`.
+
+        A check does not queue behind the running forward, so its verdict is ready even before the previous
+        step's result.
+        """
         while self._gated and self._gated[0].step <= through:
             self._read(self._gated.popleft())
 
     def settle_forwards(self, through: int) -> None:
         """Read fused attention's verdicts too, which are ready only when their forward is.
 
-        Waiting for those before an insert would stall the scheduler for a whole forward. So what a flagged
-        step wrote may be in the tree already, and is taken out again before any reader's result leaves.
+        Waiting for those before each insert would stall the scheduler for a whole forward. So the KV of a
+        step in which attention found a fault may be in the tree already. It is noted in `wrong_from`, and
+        quarantine takes it out before any request that has read it gets a result.
         """
         self.settle(through)
         while self._flagged and self._flagged[0].step <= through:
@@ -95,17 +101,18 @@ class PageGuard:
                 wrong_from[serial] = min(start, wrong_from.get(serial, start))
 
     def suspect(self) -> Damage:
-        """Note that some rank has seen a fault. Every rank must call this alike."""
+        """Note that some rank has seen a fault. All ranks must call this at the same point."""
         if self.damage is None:
             self.damage = Damage(self.incidents.counts.total())
         return self.damage
 
     def free_failed(self, request: Request, adopted_len: int) -> None:
-        """Free a failed request's own pages. Its row cannot be used for that: it may name anyone's."""
+        """Free a failed request's own pages, found by their tags. Its row may name anyone's pages."""
         serial = claim_of(request).serial
         for pool in self.pools:
             pages = pool.own_pages(serial, adopted_len)
-            # Ranks must have equally many pages free. What is left over here is freed by healing.
+            # All ranks must have the same number of free pages, so each frees only as many as the rank that
+            # found fewest. Healing frees the rest.
             fewest = -self.ranks.highest([-len(pages)])[0]
             pool.free(pages[:fewest], serial)
 
@@ -129,7 +136,7 @@ class PageGuard:
         kind, page, position = decode_fault(fault)
         incident = self.incidents.open(kind.name.lower())
         self.claims.set_incident(request, incident)
-        if seen_here:  # only such a rank's ledger knows the page
+        if seen_here:  # only the rank that saw the fault can look the page up
             tenant, owner = request.namespace.tenant, self._owner_of(page)
             known = None if kind in (kind.SEAL, kind.STATE) else position
             self.incidents.log(incident, kind.name.lower(), tenant, owner, page, known)

@@ -17,7 +17,7 @@ KINDS = (
 
 class Incidents:
     def __init__(self, mac: Callable[[bytes], bytes], events: EventLog, rank: int, boot: int) -> None:
-        """`boot` is random, and the same on every rank. `mac` keeps an id from showing the count."""
+        """`boot` is a random number that all ranks share. `mac` hides the count of incidents in their ids."""
         self.counts: Counter[str] = Counter(dict.fromkeys(KINDS, 0))
         self._mac = mac
         self._events = events
@@ -25,12 +25,12 @@ class Incidents:
         self._boot = boot
 
     def open(self, kind: str) -> str:
-        """Count an incident and return its id. Every rank calls this alike, and gets the same id."""
+        """Count an incident and return its id. All ranks call this at the same point, and get the same id."""
         self.counts[kind] += 1
         return self._mac(f"{self._boot}/{self.counts.total()}".encode())[:8].hex()
 
     def report(self, kind: str, tenant: str | None = None, page: int | None = None) -> str:
-        """Open an incident of which all ranks know the same, so that only the first logs it."""
+        """Open and log an incident whose details are the same on every rank. Only rank 0 writes the line."""
         incident = self.open(kind)
         if self._rank == 0:
             self.log(incident, kind, tenant, page=page)

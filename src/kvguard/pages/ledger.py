@@ -56,7 +56,7 @@ class Ledger:
         self._flags_read: torch.cuda.Event | None = None
 
     def beside(self, num_pages: int, page_size: int) -> "Ledger":
-        """Return a ledger for a model's second pool. A stray in either pool shows in both."""
+        """Return a ledger for a model's second pool. Both ledgers record stray frees in the same place."""
         other = Ledger(num_pages, 0, page_size, self.tags.device)
         other._stray, other._stray_copy, other._stray_view = self._stray, self._stray_copy, self._stray_view
         return other
@@ -103,9 +103,10 @@ class Ledger:
         return verdict
 
     def take(self, slots: torch.Tensor, owner: int, serial: int, start: int) -> torch.Tensor:
-        """Tag whole new pages that are filled by a copy and not by a forward, from position `start` on.
+        """Tag the new pages that a copy is about to fill. The first holds the token at position `start`.
 
-        As in the gate, only a free page is tagged. Returns the slots to copy to: page 0's for any other.
+        As in the gate, only a free page is tagged. Returns the slots to copy to, in which page 0 takes the
+        place of each page that could not be tagged.
         """
         size = self.page_size
         pages = slots[::size] // size
@@ -113,19 +114,20 @@ class Ledger:
         pages = pages * (self.tags[pages, 1] == 0)
         stamps = torch.arange(len(pages), device=pages.device) + (serial << POSITION_BITS | start // size)
         self.tags[pages, 1] = stamps * (pages != 0)
-        pages = pages * (self.tags[pages, 1] == stamps)  # a page that is named twice has one of the stamps
+        # if a page is listed twice, only one of its stamps was stored
+        pages = pages * (self.tags[pages, 1] == stamps)
         self.tags[pages, 0] = owner * (pages != 0)
         return (pages[:, None] * size + torch.arange(size, device=pages.device)).flatten()
 
     def release(self, pages: torch.Tensor, serial: int = ANY_SERIAL) -> torch.Tensor:
-        """Clear the tags of the `pages` that carry `serial`. Returns `pages`, with -1 for the strays."""
+        """Clear the tags of the `pages` that carry `serial`. Returns `pages`, with -1 for each stray free."""
         freed = self._untag(self.tags, pages, serial, self._stray)
         self._stray_copy.copy_(self._stray, non_blocking=True)
         return freed
 
     @property
     def saw_stray(self) -> bool:
-        """Whether a release that the device has finished met a stray."""
+        """Whether any release that the device has finished so far was a stray free. Never waits."""
         return bool(self._stray_view[0])
 
     def take_stray(self) -> int:
@@ -139,7 +141,7 @@ class Ledger:
         return int(self.tags[page, 0].item())
 
     def holds(self, slots: torch.Tensor, runs: Sequence[Run]) -> list[bool]:
-        """Say of each run whether its part of `slots` is its own."""
+        """Say for each run whether its slots carry its tags. `slots` holds all runs' slots, in order."""
         owner, serial, start, length = self.upload(runs).unbind(1)
         run = torch.arange(len(runs), device=slots.device).repeat_interleave(length)
         position = torch.arange(len(run), device=slots.device) + (start + length - length.cumsum(0))[run]

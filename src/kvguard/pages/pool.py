@@ -24,9 +24,9 @@ class Pool(abc.ABC):
     """
 
     name: str
-    """For refusals."""
+    """What error messages call this pool."""
     copyable = False
-    """Whether copies move all of this pool that a node or a row has. If not, no copy may be registered."""
+    """Whether SGLang's copies include this pool's pages. If not, no feature may register a copy."""
 
     def __init__(self, ledger: Ledger | None, scrubber: Scrubber | None) -> None:
         self.scrubber = scrubber
@@ -44,7 +44,7 @@ class Pool(abc.ABC):
         slots.copy_(self.ledger.take(slots, run.owner, run.serial, run.start))
 
     def holds(self, entries: Sequence[Entry]) -> list[bool]:
-        """Say of each node whether all that it has here is still its own. Waits for the device."""
+        """Say for each node whether its pages in this pool still carry its tags. Waits for the device."""
         found = {e.node: (s, self.run_of(e)) for e in entries if (s := self.slots_of(e.node)) is not None}
         whole = {node: (slots, run) for node, (slots, run) in found.items() if len(slots) == run.length}
         sound = dict.fromkeys(found, False)
@@ -99,7 +99,7 @@ class DevicePool(Pool):
         """Tag the step's new pages, check all that it touches, and point bad slots at page 0. Never waits."""
 
     def heal(self, serials: Sequence[int], nodes: Sequence[int]) -> None:
-        """Also rebuild the free list from the tags, since a stray free reaches that list."""
+        """Also rebuild the free list from the tags, since a stray free may have put a page in use on it."""
         super().heal(serials, nodes)
         self.set_free_pages((self.ledger.serials() == 0).nonzero()[1:, 0])
         if self.scrubber is not None:
@@ -117,9 +117,9 @@ class DevicePool(Pool):
 
     @abc.abstractmethod
     def adds_up(self) -> bool:
-        """With nothing running, say whether the ledger, the tree and the allocator count alike."""
+        """With nothing running, say whether the ledger, the tree and the allocator agree on the counts."""
 
 
 def or_zero(index: torch.Tensor, limit: int) -> torch.Tensor:
-    """Send whatever is outside a table to its entry 0, which is padding."""
+    """Replace each index outside a table of `limit` entries by 0, the entry that is only padding."""
     return index.long() * ((index >= 0) & (index < limit))

@@ -1,4 +1,4 @@
-"""Agreement between tensor-parallel ranks. Ranks that end or evict different things hang."""
+"""Agreement between tensor-parallel ranks. If they end or evict different things, the server hangs."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 
 
 class Ranks:
-    """Every rank must call `highest` at the same points, so no call may depend on a local finding."""
+    """All ranks must call `highest` at the same points, never depending on what only one has found."""
 
     def __init__(self, cpu_group: torch.distributed.ProcessGroup | None) -> None:
         self._group = cpu_group

@@ -18,18 +18,21 @@ class Healer:
         self.tree = tree
 
     def audit_idle(self) -> None:
-        """With nothing running, every page is free or cached. SGLang would stop the server if not."""
+        """Check that every page of an idle server is free or cached.
+
+        If not, note the damage, so that it is healed before SGLang's own check would stop the server.
+        """
         guard = self.guard
         sound = all(pool.adds_up() for pool in guard.pools) and not guard.ledger.saw_stray
         if guard.ranks.highest([not sound])[0]:
             guard.suspect()
 
     def lost_pages(self, entries: Sequence[Entry]) -> list[bool]:
-        """Say of each node whether, on this rank, some pool has given one of its pages away."""
+        """Say for each node whether any of its pages on this rank, in any pool, is no longer its own."""
         return [not all(held) for held in zip(*(p.holds(entries) for p in self.guard.pools), strict=True)]
 
     def quarantine(self) -> None:
-        """Does nothing unless there is damage."""
+        """Condemn the stale nodes and fail the requests that hold them. Does nothing without damage."""
         if (damage := self.guard.damage) is None:
             return
         claims = self.guard.claims
@@ -45,7 +48,11 @@ class Healer:
         claims.fail_stale_holders()
 
     def heal(self) -> None:
-        """Call between steps, when every allocated page has been checked, until the damage is gone."""
+        """Free the pages that nobody holds and rebuild the free lists, once the failed requests have ended.
+
+        Call this between steps, when every allocated page has been tagged, and repeat until the damage is
+        gone.
+        """
         guard, claims = self.guard, self.guard.claims
         if (damage := guard.damage) is None:
             return
@@ -63,7 +70,7 @@ class Healer:
         guard.damage = None
 
     def _report(self, damage: Damage, stray: int) -> None:
-        """Log a fault that ended no request. Stray frees that follow from a logged one are not news."""
+        """Log the fault if it has no incident yet. If it has one, stray frees are only its consequences."""
         incidents = self.guard.incidents
         if incidents.counts.total() == damage.incidents_before:
             kind = "stale_entry" if damage.found_stale else "stray_free" if stray else "lost_pages"

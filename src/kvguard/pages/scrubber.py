@@ -11,9 +11,10 @@ from kvguard_kernels.scrub import layout_of, scrub
 class Scrubber:
     """Zeroes pages in `buffers`, each shaped [pages, ...].
 
-    A page can be freed while the running forward still reads it: de-duplication does that. So a scrub is
-    queued on the forward's stream, behind that forward and ahead of the page's next writer.
-    `forward_stream` is None where forwards run on the scheduler's own stream.
+    A page can be freed while the running forward still reads it: SGLang frees a request's page when it finds
+    the same tokens already cached. So a scrub is queued on the forward's stream, behind that forward and
+    ahead of the page's next writer. `forward_stream` is None where forwards run on the scheduler's own
+    stream.
     """
 
     def __init__(self, buffers: Sequence[torch.Tensor], forward_stream: torch.cuda.Stream | None = None):
@@ -30,14 +31,14 @@ class Scrubber:
         return self._others[-1]
 
     def scrub(self, pages: torch.Tensor) -> None:
-        """Queue the zeroing of `pages`, which nobody may change afterwards. Never waits."""
+        """Queue the zeroing of `pages`. The caller must not change that tensor afterwards. Never waits."""
         if not pages.is_cuda:
             reference.scrub(self.buffers, pages, self._num_pages)
             return
         current = torch.cuda.current_stream(pages.device)
         stream = self._stream or current
         if stream != current:
-            stream.wait_stream(current)  # which is still computing `pages`
+            stream.wait_stream(current)  # the current stream may still be computing `pages`
             pages.record_stream(stream)
         with torch.cuda.stream(stream):
             scrub(self._layout, pages, self._num_pages)
@@ -47,7 +48,10 @@ class Scrubber:
         self.scrub(torch.arange(self._num_pages, device=self._layout.device))
 
     def wait(self) -> None:
-        """Block until every queued scrub is done: before a page's address goes to a writer on no stream."""
+        """Block until every queued scrub is done.
+
+        Call this before a page's address goes to a writer that no stream orders, such as a prefill server.
+        """
         if self._done is not None:
             self._done.synchronize()
         for other in self._others:

@@ -24,13 +24,16 @@ class Verdict:
 
     @classmethod
     def of(cls, faults: torch.Tensor) -> "Verdict":
-        """For a check that gives one fault a request, and no seal."""
+        """Make a verdict from one fault code for each request, for a check that has no seal."""
         report = faults.new_zeros((len(faults), 1, REPORT_WORDS))
         report[:, 0, 0] = faults
         return cls(report)
 
     def read(self) -> tuple[npt.NDArray[np.int64], int]:
-        """Return each request's fault (0 for none) and the pages checked. Waits for the copy alone."""
+        """Return each request's fault (0 for none) and the number of pages checked.
+
+        This waits for the report's copy, and not for any forward.
+        """
         if self.copied is not None:
             self.copied.synchronize()
         report = self._report.numpy()
@@ -40,6 +43,6 @@ class Verdict:
         if not (np.count_nonzero(seals) or np.count_nonzero(report[:, :, 0])):
             return seals, pages
         faults = report[:, :, 0].max(axis=1)
-        # A bad slot breaks the seal too, and says more.
+        # A bad slot also breaks the seal. Its own fault is more specific, so that one is kept.
         faults[(faults == 0) & (seals != 0)] = _SEAL_FAULT
         return faults, pages

@@ -1,4 +1,4 @@
-"""`--radix-cache-backend kvguard`: the one flag without which nothing is guarded, and so nothing starts."""
+"""`--radix-cache-backend kvguard`, which builds the runtime. With a policy, the start requires this flag."""
 
 import dataclasses
 import functools
@@ -35,7 +35,7 @@ _POOLS = (windows, states)
 
 
 def create(ctx: Any) -> GuardedRadixCache:
-    """SGLang's factory."""
+    """Build the guarded cache and its runtime. SGLang calls this once the model and its pools are loaded."""
     policy = Policy.load(os.environ["KVGUARD_POLICY"])
     setting = features.settings_of(ctx.server_args)
     allocator, runner = ctx.params.token_to_kv_pool_allocator, ctx.tp_worker.model_runner

@@ -1,7 +1,8 @@
 """Commands from the HTTP process to the schedulers.
 
-They ride on SGLang's dumper-control request: the one message with a free-form body and reply that
-reaches every rank of every replica at the same step. Each function returns one reply a replica.
+They are sent as SGLang's dumper-control request, because that is the only message with a free-form body and
+reply that reaches every rank of every replica at the same step. Each function returns one reply for each
+replica.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""One log record is one line, in every process, so no tenant's text can pose as an event.
+"""Keeps each log record on one line, in every process, so that a tenant's text cannot pass for an event.
 
 Tracebacks are no exception: they quote what a tenant sent, and SGLang logs some as plain messages.
 """

@@ -1,9 +1,12 @@
 """Names on which the HTTP process and the scheduler must agree."""
 
 BACKEND = "kvguard"
-"""Of both the radix cache backend and the attention backend."""
+"""The name of kvguard's radix cache backend, and also of its attention backend."""
 TICKET = "kvguard_ticket"
-"""Its key in a request's `custom_params`."""
+"""The key under which a request's `custom_params` holds its ticket."""
 VIOLATION = "kv_ownership_violation"
 ALL_SESSIONS = "*"
-"""Ends a session id that stands for all of a tenant's sessions. Clients' ids reach the scheduler as hex."""
+"""A session id that ends with this means all of a tenant's sessions.
+
+No client can send one, because clients' ids reach the scheduler as hex digits.
+"""

@@ -1,4 +1,4 @@
-"""The second lock of G1: a request enters the scheduler only with a ticket, in the ticket's namespace."""
+"""The scheduler's half of G1: a request enters only with a ticket, and gets the ticket's namespace."""
 
 from kvguard.policy import Keyring, Namespace
 from kvguard.sglang.names import TICKET
@@ -20,5 +20,6 @@ def enter_namespace(req: Req, namespace: Namespace) -> None:
     if namespace.scope == "request":
         req.skip_radix_cache_insert = True
     params = {k: v for k, v in (req.sampling_params.custom_params or {}).items() if k != TICKET}
-    # SGLang adds the request itself to any such dict, a cycle that would keep it alive.
+    # SGLang stores the request itself in this dict, as `__req__`. That reference cycle would keep the request
+    # alive, so the dict is dropped if it holds nothing else.
     req.sampling_params.custom_params = params if params.keys() - {"__req__"} else None

@@ -16,7 +16,7 @@ MISMATCH = "the prompt's media placeholders do not match its media"
 
 
 def check_grids(media: Any, hf_config: Any) -> None:
-    """Where a model cuts images into a grid, that tells how many placeholders each must have."""
+    """For a model that cuts images into a grid, check each image's count of placeholders against its grid."""
     merge = getattr(getattr(hf_config, "vision_config", None), "spatial_merge_size", None)
     for item in media.mm_items:
         grid = item.model_specific_data.get("image_grid_thw")
@@ -39,7 +39,7 @@ def _load_mm_data(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """A media token outside any placeholder would be counted as part of an item."""
+    """Refuse a media token outside any placeholder, which SGLang would count as part of an item."""
     tokens, decode = multimodal_tokens, processor._tokenizer.decode
     rest = tokens.get_combined_regex().sub(" ", prompt if isinstance(prompt, str) else decode(prompt))
     ids = (tokens.image_token_id, tokens.video_token_id, tokens.audio_token_id)
@@ -60,7 +60,7 @@ def _process_and_combine(original: Callable[..., Any], *args: Any, **kwargs: Any
 def _add_request_to_queue(
     original: Callable[..., Any], scheduler: Any, req: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """The second lock. It sees the prompt as padded, joined to its session's, and cut."""
+    """Check again in the scheduler, where the prompt is final: padded, joined to its session's, and cut."""
     config = scheduler.model_config
     pads_in_place = config.is_multimodal and scheduler.pad_input_ids_func and not config.is_encoder_decoder
     if pads_in_place and not req.output_ids and not _fits(req):

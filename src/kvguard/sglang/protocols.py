@@ -23,7 +23,7 @@ class SamplingParams(Protocol):
 
 
 class Sampled(Protocol):
-    """A request, tokenized or queued."""
+    """A request with sampling parameters: the HTTP process's message, or the scheduler's `Req`."""
 
     sampling_params: SamplingParams
 
@@ -61,7 +61,7 @@ class Req(Sampled, Protocol):
     grammar: object
     grammar_key: object
 
-    # What makes the same tokens give other KV.
+    # With any of these, the same tokens give different KV.
     extra_key: str | None
     lora_id: str | None
     multimodal_inputs: object
@@ -88,7 +88,7 @@ class Req(Sampled, Protocol):
     token_indices_to_pool: list[int] | None
     multi_item_delimiter_indices: list[int] | None
 
-    # Where a prefill and a decode server meet for it.
+    # How its prefill server and its decode server find each other.
     bootstrap_host: str | None
     bootstrap_port: int | None
     bootstrap_room: int
@@ -179,7 +179,7 @@ class Node(Protocol):
 
 
 class Allocator(Protocol):
-    """Of KV pages."""
+    """An allocator of KV pages."""
 
     size_full: int
     page_size: int

@@ -20,13 +20,13 @@ class FinishReason(Protocol):
 
 @dataclass(eq=False, slots=True)
 class RequestState:
-    """A request's `kvguard` attribute, and the page guard's `Request`. It outlives retraction."""
+    """A request's `kvguard` attribute, which is also the page guard's `Request`. It survives a retraction."""
 
     namespace: Namespace
     arrival: int = field(default_factory=arrivals.__next__)
     public_len: int = 0
     pins_version: int = -1
-    """The state of the public pins that `public_len` was found in."""
+    """The `Pins.version` for which `public_len` was computed."""
     claim: Claim | None = field(default=None, repr=False)
     incident: str | None = None
     """Once set, nothing more of this request is sent or cached."""
@@ -34,4 +34,4 @@ class RequestState:
     """Why kvguard asked SGLang to abort it."""
     quota: Quota = field(default_factory=Quota)
     safe_until: int = 0
-    """The length of output below which it is not retracted for another tenant."""
+    """Until the request has this many output tokens, it is not retracted for another tenant."""

@@ -31,7 +31,7 @@ class Feature:
         return ()
 
     def status(self) -> dict[str, int]:
-        """Every rank calls this at the same step."""
+        """Return this feature's counters for the status. Every rank calls this at the same step."""
         return {}
 
 
@@ -48,7 +48,7 @@ class Runtime:
     healer: Healer | None
     """This and `guard` are None with `check_pages = false`."""
     scrubber: Scrubber | None
-    """Of the first pool. Its `wait` covers the others."""
+    """The first pool's scrubber. Its `wait` also waits for the other pools' scrubs."""
     forward_stream: torch.cuda.Stream | None = None
     in_force: Sequence[str] = ()
     given_up: Sequence[str] = ()
@@ -68,14 +68,17 @@ class Runtime:
     def tags_and_scrubber(
         self, buffers: Sequence[torch.Tensor] | None, num_pages: int, page_size: int
     ) -> tuple[Ledger | None, Scrubber | None]:
-        """Return what the policy asks for, for a further pool."""
+        """Return a ledger and a scrubber for a further pool. Each is None if the policy turns it off."""
         return (
             self.guard.ledger.beside(num_pages, page_size) if self.guard else None,
             self.scrubber.beside(buffers) if self.scrubber and buffers else None,
         )
 
     def add_copy(self, feature: str, source: End[T] | None, destination: End[T] | None) -> Copy[T]:
-        """Call after the last `add_pool`. A copy checks every pool, so each must be one that it moves."""
+        """Register a way in which KV moves. Call this after the last `add_pool`.
+
+        A copy checks every pool, so the start is refused if there is a pool whose pages it does not move.
+        """
         if left_behind := [pool.name for pool in self.pools if not pool.copyable]:
             raise UnguardedError(f"kvguard cannot follow {feature}'s copies of {', '.join(left_behind)}")
         return Copy(self.ranks, source, destination)
@@ -101,7 +104,10 @@ class Runtime:
         return self.healer.guard.claims.failing
 
     def tidy(self) -> None:
-        """Heal and delete. Call between steps, when no page is allocated but not yet tagged."""
+        """Heal any damage, and delete condemned nodes.
+
+        Call this between steps, when every allocated page has been tagged.
+        """
         if self.healer is not None and self.healer.guard.damage is not None:
             self.healer.heal()
         elif self.cache.tree_core.condemned:
@@ -109,6 +115,6 @@ class Runtime:
 
 
 def runtime_of(holder: HasAllocator) -> Runtime:
-    """It is kept on the allocator, the one object that SGLang hands to all that kvguard hooks."""
+    """Find the runtime. It is kept on the allocator, which scheduler, model runner and cache all share."""
     runtime: Runtime = vars(holder.token_to_kv_pool_allocator)["kvguard_runtime"]
     return runtime

@@ -1,7 +1,8 @@
 """Two arguments that must pass through SGLang, which has no parameter for them.
 
-kvguard calls SGLang's cache, and that calls kvguard's tree core and allocator wrappers. Each value is set
-for exactly one such call. All other state travels in ordinary arguments.
+kvguard calls SGLang's cache, which in turn calls kvguard's tree core and allocator wrappers. A context
+variable carries each value across, and is set for exactly one such call. All other state travels in ordinary
+arguments.
 """
 
 import contextlib
@@ -20,11 +21,11 @@ class Inserter(NamedTuple):
     serial: int
     public_len: int = 0
     may_stay: bool = True
-    """False for pages from storage that a purge has overtaken."""
+    """False for pages from storage that must not be kept, as when their share was purged during the load."""
 
 
 INSERTER: ContextVar[Inserter | None] = ContextVar("inserter", default=None)
-"""Whose new nodes are. An insert without one raises."""
+"""Who owns the nodes that an insert creates. An insert without an inserter raises."""
 
 FREER: ContextVar[int | None] = ContextVar("freer", default=ANY_SERIAL)
 """The serial whose pages are being freed, where that is known. Pages with another serial are left alone.

@@ -21,7 +21,7 @@ class Writes(NamedTuple):
 
 
 def announce(batch: Batch, writes: Writes) -> None:
-    """Say what a speculative step may write. The batch's own fields do not."""
+    """Record which slots a speculative step may write, since the batch's own fields do not say."""
     vars(batch)["kvguard_writes"] = writes
 
 

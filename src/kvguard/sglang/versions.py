@@ -1,4 +1,4 @@
-"""The SGLang versions that kvguard is tested with, and the differences that several modules meet."""
+"""The SGLang versions that kvguard is tested with, and the differences that affect several modules."""
 
 import os
 import pkgutil
@@ -41,7 +41,7 @@ SEND_KV = "_send_kv" if IS_1_0 else "_send_kv_chunk"
 
 
 def is_last_send(req: Any, end_idx: int | None = None, last_chunk: bool = False, **_: Any) -> bool:
-    """Takes the arguments of `SEND_KV`, as SGLang passes them."""
+    """Say whether a call of `SEND_KV` with these arguments sends the request's last chunk."""
     return end_idx == len(req.origin_input_ids) if IS_1_0 else last_chunk
 
 
@@ -56,7 +56,10 @@ def entries(queue: Any) -> Any:
 
 
 def publish_when_allocated(prealloc_queue: Any) -> None:
-    """1.0 may read a row a step after the gate did, and on another stream, to publish its pages."""
+    """Make a decode server tell the prefill server a request's pages as soon as they are allocated.
+
+    SGLang 1.0 may otherwise read the row a step after the gate has checked it, and on another stream.
+    """
     if IS_1_0:
         prealloc_queue._defer_publish = False
 
@@ -78,13 +81,13 @@ def finished_by_length(length: int) -> Any:
 
 
 def schedule_policy(name: str, tree_cache: Any) -> Any:
-    """Its `calc_priority` sorts a queue: in place, or in 1.0 into the list that it returns."""
+    """Return SGLang's scheduling policy. Its `calc_priority` sorts in place, or in 1.0 returns a new list."""
     home = "schedule_policies.planner:SchedulePlanner" if IS_1_0 else "schedule_policy:SchedulePolicy"
     return pkgutil.resolve_name(f"sglang.srt.managers.{home}")(name, tree_cache, False, False, False)
 
 
 def set_salt(req: Any, salt: str) -> None:
-    """Put a request in a namespace. Embedding requests arrive in none."""
+    """Set a request's cache salt. An embedding request arrives without one."""
     if not IS_1_0:
         req.cache_salt = salt
     elif req._user_cache_salt != salt:

@@ -1,4 +1,4 @@
-"""Counting a pool's pages from SGLang's own structures, so that the ledger does not judge itself."""
+"""Counting a pool's pages from SGLang's own structures, so that the count is independent of the ledger."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -59,7 +59,7 @@ def _pages(allocator: Any, *pools: Any) -> list[torch.Tensor]:
 
 
 def _slots(tree_cache: Any, having: Any, of: Any) -> torch.Tensor:
-    """Gather one component's values, from the nodes that have another."""
+    """Gather the slots of the component `of`, from the nodes that have the component `having`."""
     root = tree_cache.tree_core.root_node
     data = [node.component_data for node in _below(root) if node.component_data[having].value is not None]
     none = tree_cache.req_to_token_pool.req_to_token.new_zeros(0, dtype=torch.int64)

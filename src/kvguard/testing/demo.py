@@ -94,7 +94,10 @@ def measure_theft(server: Server, key_a: str | None, key_b: str | None, model: P
 
 
 def measure_overhearing(server: Server, key_a: str | None, key_b: str | None) -> Overhearing:
-    """With no fault, both wait behind a long prefill and so share the next. It can stop stock SGLang."""
+    """Queue A's prompt and B's empty one behind a long prefill, so that they share the next batch.
+
+    No fault is injected. This can stop stock SGLang.
+    """
 
     def complete(key: str | None, prompt: str | list[str], delay: float = 0) -> str:
         time.sleep(delay)

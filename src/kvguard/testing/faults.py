@@ -87,7 +87,7 @@ class Faults:
         self._ask("gather", count=count)
 
     def drop_ticket(self) -> None:
-        """Take the ticket off the next request, as if it had come by a route that the front missed."""
+        """Take the ticket off the next request, as if it had come by a route that kvguard overlooked."""
         self._ask("drop_ticket")
 
     def pool(self) -> dict[str, int]:

@@ -1,7 +1,8 @@
 """A process that imports SGLang once, and forks a server for each test that asks.
 
-Imports are three quarters of a server's start. The standard library's fork server does not fit: a process can
-have only one, and it cannot be shared, while SGLang needs one for each environment that it is imported in.
+Imports take three quarters of a server's start. The standard library's fork server does not fit. A process
+can have only one and cannot share it with others, while SGLang needs one for each environment that it is
+imported in.
 
 This file also runs as the fork server's script. It imports nothing of kvguard, so that each server
 imports the code under test afresh, and attaches its hooks as any other server does.
@@ -107,7 +108,8 @@ def _needed_early(entry: str) -> bool:
 
 
 def _name(env: Mapping[str, str]) -> str:
-    # SGLang names the compilers' cache folders on import, so a caller has them or not by chance.
+    # SGLang sets the variables for the compilers' cache folders when it is imported. Whether a caller has
+    # them depends only on what it has imported, so they are ignored.
     early = {name: env[name] for name in env if name.startswith(_READ_EARLY) and "_CACHE_" not in name}
     network = os.readlink("/proc/self/ns/net")
     identity = json.dumps([sys.executable, __file__, network, early], sort_keys=True)
@@ -133,7 +135,8 @@ def _connect(address: Path, env: Mapping[str, str]) -> Connection:
 
 
 def _main() -> None:
-    # SGLang names its processes. The first call needs the environment as it was at the start.
+    # SGLang sets its processes' titles. The first call of `setproctitle` must come before the environment is
+    # changed.
     setproctitle("kvguard::fork-server")
     listener = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -123,7 +123,7 @@ class Harness:
         return req
 
     def sort(self, queue: list[Any]) -> None:
-        """By SGLang's policy, and then, if guarded, by tenant."""
+        """Sort a queue by SGLang's policy and then, if guarded, by fair service."""
         ordered = self._policy.calc_priority(queue)
         if versions.IS_1_0:
             queue[:] = ordered
@@ -234,5 +234,5 @@ class Harness:
 
 @functools.cache
 def _publish_arguments() -> None:
-    """SGLang's classes read the server's arguments from the process. These are its defaults."""
+    """Publish SGLang's default server arguments, which its classes read from a global."""
     get_context().override_server_args(device="cpu").install()

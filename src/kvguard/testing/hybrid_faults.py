@@ -8,7 +8,7 @@ from kvguard.testing.faults import Fault
 
 
 def strike_window(fault: Fault, allocator: Any, slot: int, other_slots: torch.Tensor) -> int:
-    """Spoil the window slot that `slot` maps to, and return the window page concerned."""
+    """Inject a fault at the window slot that `slot` maps to, and return the window page concerned."""
     mapping, size = allocator.full_to_swa_index_mapping, allocator.page_size
     page: int = int(mapping[slot]) // size
     match fault.kind:
@@ -26,7 +26,7 @@ def strike_window(fault: Fault, allocator: Any, slot: int, other_slots: torch.Te
 
 
 def strike_state(fault: Fault, batch: Any, index: int, other_row: int) -> int:
-    """Spoil a request's Mamba state, and return the slot concerned."""
+    """Inject a fault into a request's Mamba state, and return the slot concerned."""
     rows, row = batch.req_to_token_pool, batch.reqs[index].kv.req_pool_idx
     table = rows.req_index_to_mamba_index_mapping
     slot = int(table[other_row if fault.other else row])

@@ -23,7 +23,7 @@ def register() -> None:
 
 def _run_event_loop(original: Hook, scheduler: Any) -> None:
     injector = _Injector(scheduler)
-    # On the instance, which puts these outside kvguard's hooks on the class.
+    # These are set on the instance, so they run outside kvguard's hooks, which are on the class.
     scheduler.run_batch = functools.partial(injector.run_batch, scheduler.run_batch)
     scheduler.process_input_requests = functools.partial(injector.receive, scheduler.process_input_requests)
     scheduler.maybe_sleep_on_idle = functools.partial(injector.sleep, scheduler.maybe_sleep_on_idle)
@@ -202,7 +202,7 @@ class _Injector:
 
 
 def _retract_first(victim: Any) -> None:
-    """Fair service would choose the tenant that holds most, which need not be the victim's."""
+    """Make the victim the first to be retracted. Fair service would choose the tenant that holds most."""
 
     def order(running: Any) -> list[Any]:
         vars(fairness)["keeping_order"] = keeping_order

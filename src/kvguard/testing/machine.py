@@ -35,8 +35,9 @@ def harness_for(policy: Policy, cast: Sequence[Identity], guarded: bool, **optio
 def state_machine(policy: Policy, faults: bool = True, guarded: bool = True) -> type[RuleBasedStateMachine]:
     """Return a machine that interleaves prefill, decode, checkpoint, finish, retraction, purge and flush.
 
-    It holds that a request which read a wrong or foreign byte has an incident; that without a fault nobody
-    has one; and that once faults are healed every page is free, cached or held, once, and the free are zero.
+    It checks three things. A request that has read a wrong or foreign byte has an incident. Without a fault,
+    no request has one. And once faults are healed, every page is exactly one of free, cached and held, and
+    the free pages are zero.
     """
 
     class Machine(RuleBasedStateMachine):

@@ -1,7 +1,7 @@
 """A stand-in for the model whose every KV byte can be told right or wrong.
 
-A token's KV is a hash of that token and of all the KV that its step read, beside the writer's owner tag.
-So, as with a real model, one wrong page spoils everything computed after it.
+A token's KV is its writer's owner tag, and a hash of that token and of all the KV that its step read. So, as
+with a real model, one wrong page makes everything that is computed after it wrong.
 """
 
 from collections.abc import Sequence

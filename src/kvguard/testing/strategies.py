@@ -17,7 +17,7 @@ _HIGHEST_CAP = 48
 
 
 class Identity(NamedTuple):
-    """Who sends a request, as the front sees it."""
+    """Who sends a request, as the HTTP process sees it."""
 
     tenant: str
     user: str
@@ -27,7 +27,10 @@ class Identity(NamedTuple):
         return policy.namespace(self.tenant, self.user, self.cache_salt)
 
     def cache(self, policy: Policy) -> tuple[str, ...] | None:
-        """The policy's promise, without hashes: equal for those who may share, None if nothing is kept."""
+        """Name this identity's cache without using kvguard's hashes, so that a test can check those.
+
+        The result is equal for identities that may share a cache, and None if nothing may be cached.
+        """
         tenant = policy.tenant(self.tenant)
         if tenant.settings.scope == "request":
             return None
@@ -47,7 +50,7 @@ def identities(policy: Policy) -> st.SearchStrategy[Identity]:
 
 
 def casts(policy: Policy) -> st.SearchStrategy[list[Identity]]:
-    """A few identities, so that they meet often however many tenants there are."""
+    """Draw a cast: a few identities, so that the same ones meet often however many tenants there are."""
     return st.lists(identities(policy), min_size=2, max_size=4, unique=True)
 
 
@@ -62,7 +65,10 @@ def prompts() -> st.SearchStrategy[list[int]]:
 
 
 def histories() -> st.SearchStrategy[list[list[tuple[int, list[int]]]]]:
-    """Rounds of requests that wait together. Each is a place in the cast, modulo its size, and a prompt."""
+    """Draw rounds of requests that wait together.
+
+    Each request is an index into the cast, to be taken modulo its size, and a prompt.
+    """
     rounds = st.lists(st.tuples(st.integers(0, 3), prompts()), min_size=1, max_size=5)
     return st.lists(rounds, min_size=2, max_size=8)
 

@@ -88,7 +88,7 @@ def _add_to_room(room: int, add: Hook, req: Any, *args: Any, **kwargs: Any) -> N
 
 
 def _replace_workers(manager: Any) -> None:
-    """One thread writes all that goes to one decode server, and this one is about to stall."""
+    """Start new transfer threads. One thread does all writes to a decode server, and it is about to stall."""
     manager.transfer_queues = [type(queue)() for queue in manager.transfer_queues]
     for arguments in zip(manager.transfer_queues, manager.executors, strict=True):
         threading.Thread(target=manager.transfer_worker, args=arguments, daemon=True).start()

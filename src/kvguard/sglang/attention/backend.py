@@ -37,8 +37,9 @@ class GuardedAttnBackend(TritonAttnBackend):
             setattr(self, name, _unchecked)
 
     def shared_read_ends(self, fm: Any) -> Any:
-        # Every layer reads tags and claims. Were the scheduler let go earlier, it would free this step's
-        # duplicate pages under the last layers, and they would raise a false alarm.
+        # Every layer reads tags and claims, so the scheduler must wait for the whole forward. If it went on
+        # earlier, it would free this step's duplicate pages while the last layers still check them, and they
+        # would raise a false alarm.
         return SharedReadEnds.POST_REPLAY
 
     def init_forward_metadata(self, forward_batch: Any) -> None:

@@ -24,7 +24,7 @@ _HINTS = frozenset(
 
 
 def check_runner(runner: Any) -> None:
-    """Refuse a server whose attention would, in whole or in part, pass the kernels by."""
+    """Refuse a server in which any attention would bypass kvguard's kernels."""
     path = os.environ.get("KVGUARD_POLICY")
     if not path or not Policy.load(path).guard.check_pages:
         raise UnguardedError(

@@ -14,14 +14,16 @@ from triton.runtime import Autotuner
 
 
 def install() -> None:
-    # This backend reads only the pool, which does not have the expanded heads of MLA's other form.
+    # MLA can attend in compressed or in expanded heads. The `torch_native` backend reads only the pool, which
+    # holds the compressed ones.
     mla.AttentionBackendRegistry.register("torch_native", lambda *_: mla.AttnForwardMethod.MLA)
     awq_kernels.awq_dequantize = awq_dequantize_decomposition
     mamba.causal_conv1d_fn = mamba.causal_conv1d_fn_triton = causal_conv1d_triton.causal_conv1d_fn
     mamba.causal_conv1d_update = mamba.causal_conv1d_update_triton = causal_conv1d_triton.causal_conv1d_update
     vars(torch.cpu).setdefault("device", contextlib.nullcontext)  # Mamba's launchers select their device
     Autotuner._bench = lambda *_, **__: [0.0]  # timing needs a GPU, so the first configuration wins
-    # SGLang takes its Triton tree kernels only on Intel's GPUs, and this module asks nothing else of one.
+    # SGLang uses its Triton kernels for draft trees only on Intel's GPUs, so pretend to be one. Nothing else
+    # in that module depends on this flag.
     spec_tree._is_xpu = True
 
 

@@ -12,7 +12,7 @@ def _init_disaggregation(original: Hook, scheduler: Any) -> None:
         return
     from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
 
-    MooncakeKVSender.supports_host_tensor_indices = False  # they would be pinned, behind a CUDA event
+    MooncakeKVSender.supports_host_tensor_indices = False  # those need pinned memory and a CUDA event
     if send := getattr(scheduler, "maybe_send_cached_prefix_chunk", None):  # 1.0 needs no such help
         scheduler.maybe_send_cached_prefix_chunk = functools.partial(_send_without_event, scheduler, send)
 

@@ -1,8 +1,11 @@
 """Stands between SGLang and an allocator, so that every freed page is untagged and scrubbed.
 
-The allocator's methods are replaced on the instance, because SGLang has built it, and tests its type, before
-kvguard is asked. A free never waits to learn whether it was a stray, so a stray does reach the free list. It
-is dropped before the first allocation after the device has reported it. Until then the gate is the safeguard.
+The allocator's methods are replaced on the instance. SGLang builds it before it calls kvguard, which rules
+out a subclass, and tests its type, which rules out a proxy.
+
+A free never waits for the device to say whether it was a stray free, so such a page does reach the free list.
+It is taken off that list before the first allocation after the device has reported it. If it is handed out
+before then, the gate fails the request that gets it.
 """
 
 from collections.abc import Callable
@@ -41,7 +44,8 @@ class AllocatorPool(DevicePool):
         allocator.alloc_extend = self.allocating(allocator.alloc_extend)
         allocator.alloc_decode = self.allocating(allocator.alloc_decode)
         if self.checked or self.scrubber is not None:
-            # Every other way to free ends in one of these. A group's pages have each passed here already.
+            # Every other way to free ends in one of these two. SGLang can also collect frees into a group,
+            # and free them at the group's end. Those pages were released when they were collected.
             allocator.free = self.freeing(allocator.free, allocator.page_size)
             allocator.free_page_ids = self.freeing(allocator.free_page_ids, 1)
             allocator.free_group_end = self.unobserved(allocator.free_group_end)
@@ -58,7 +62,7 @@ class AllocatorPool(DevicePool):
         self.allocator.free_page_ids(pages)
 
     def make_room(self, pages: int) -> None:
-        """Evict for an allocation that has failed. By default nothing is evicted, and it stays failed."""
+        """Evict for an allocation that has failed. By default nothing is evicted, so it fails for good."""
 
     def free(self, pages: torch.Tensor, serial: int) -> None:
         if pages.numel():
@@ -86,7 +90,7 @@ class AllocatorPool(DevicePool):
                     self.set_free_pages(listed[(listed != 0) & (self.ledger.serials()[listed] == 0)])
                 if (slots := alloc(*args, **kwargs)) is not None:
                     return slots
-                # The allocator does not say how much it lacks.
+                # The allocator does not say how many pages it lacks, so evict twice as many each time.
                 available = self.allocator.available_size()
                 self.make_room(pages)
                 if self.allocator.available_size() == available:
@@ -96,7 +100,7 @@ class AllocatorPool(DevicePool):
         return guarded
 
     def freeing(self, free: Hook, page_size: int) -> Hook:
-        """`free` takes slots, of which `page_size` make a page."""
+        """Wrap `free` to untag and scrub first. It takes slots, of which `page_size` make a page."""
         unobserved = self.unobserved(free)  # it may call another of the wrapped methods
 
         def guarded(slots: torch.Tensor, **kwargs: Any) -> None:
@@ -110,7 +114,7 @@ class AllocatorPool(DevicePool):
 
     @staticmethod
     def unobserved(free: Hook) -> Hook:
-        """For pages that need no release."""
+        """Wrap `free` so that nothing is untagged or scrubbed: its pages have been, or were never written."""
 
         def call(*args: Any, **kwargs: Any) -> None:
             with passing(FREER, None):

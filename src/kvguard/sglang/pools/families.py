@@ -1,4 +1,4 @@
-"""What only the loaded model shows: whether its pools can be guarded, and what the policy gives up."""
+"""The checks that need the loaded model: whether its pools can be guarded, and what the policy gives up."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -57,7 +57,10 @@ def check_model(ctx: _Context, policy: Policy) -> list[str]:
 
 
 def only_windows(params: HasAllocator) -> bool:
-    """SGLang caches such a model's prefixes in a tree of another class, which knows no shares."""
+    """Whether every layer has a sliding window.
+
+    SGLang caches such a model's prefixes in a tree of another class, which knows nothing of shares.
+    """
     return isinstance(params.token_to_kv_pool_allocator, PureSWATokenToKVPoolAllocator)
 
 

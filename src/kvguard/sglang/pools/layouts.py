@@ -87,12 +87,12 @@ def _buffers(allocator: Allocator, *pools: Any) -> Buffers | None:
         else:
             return None
     pages, page_size = num_pages(allocator), allocator.page_size
-    # Three dimensions are slots, heads and width; the other layouts begin with pages.
+    # A buffer with three dimensions is [slots, heads, width]. The other layouts already begin with pages.
     return [b[: pages * page_size].view(pages, -1) if b.dim() == 3 else b[:pages] for b in buffers] or None
 
 
 def has_windows(allocator: Allocator) -> bool:
-    """Whether sliding-window layers have a pool of their own, which a mapping leads to."""
+    """Whether sliding-window layers have a pool of their own, reached through a mapping from full slots."""
     return type(allocator) is SWATokenToKVPoolAllocator and type(allocator.get_kvcache()) is SWAKVPool
 
 
@@ -127,7 +127,11 @@ def new_ledger(allocator: Allocator, req_to_token_pool: _Rows) -> Ledger:
 
 
 def ledger_of(model_runner: _ModelRunner) -> Ledger:
-    """Made on first use: attention backends need it before graphs are captured, the radix cache after."""
+    """Return the ledger, which is made on first use.
+
+    The attention backend needs it before CUDA graphs are captured, and the radix cache is built only
+    afterwards.
+    """
     allocator = model_runner.token_to_kv_pool_allocator
     if not hasattr(allocator, "kvguard_ledger"):
         vars(allocator)["kvguard_ledger"] = new_ledger(allocator, model_runner.req_to_token_pool)

@@ -11,7 +11,7 @@ from kvguard.sglang.hooks import Hook
 MAX_GRAMMARS = 4096
 
 _SALT: ContextVar[str | None] = ContextVar("kvguard_grammar_salt", default=None)
-"""Takes a request's salt to SGLang's look-up, which is given only the grammar."""
+"""Carries a request's salt into SGLang's cache look-up, which is given only the grammar."""
 
 
 class GrammarKey(tuple[str, ...]):
@@ -35,7 +35,7 @@ class GrammarKey(tuple[str, ...]):
 
 
 def init_grammar_manager(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> None:
-    """XGrammar's compiler has a cache of its own, of whole grammars and of their rules. It is turned off."""
+    """Turn off XGrammar's own cache of whole grammars and of their rules, which all tenants would share."""
     original(manager, *args, **kwargs)
     backend = getattr(manager.grammar_backend, "grammar_backend", manager.grammar_backend)
     if hasattr(backend, "grammar_compiler"):

@@ -102,7 +102,10 @@ def _slots_are_full(scheduler: Scheduler, plan: _Plan) -> bool:
 
 
 def _calc_priority(original: Hook, policy: object, waiting: list[Req], *args: Any, **kwargs: Any) -> Any:
-    """SGLang's policy orders each tenant's requests: in place, or in 1.0 into the list that it returns."""
+    """Let SGLang's policy order the queue, then interleave the tenants while keeping each one's own order.
+
+    SGLang 0.5 sorts the queue in place, and 1.0 returns a new list.
+    """
     ordered = original(policy, waiting, *args, **kwargs)
     if (current := _contested()) is not None:
         scheduler, running_batch = current
@@ -149,7 +152,11 @@ def _add_one_req(original: Hook, adder: Any, req: Req, has_chunked_req: bool, **
 
 
 def _select_prefill_admission(original: Hook, adder: object, req: Req, **kwargs: Any) -> Any:
-    """SGLang follows one chunked request at a time, and 0.5 stops if a second pool cuts another."""
+    """Refuse to start a second chunked prefill. SGLang can track only one at a time.
+
+    SGLang 0.5 would start one, and then stop the server, when a hybrid's second pool has no room for a whole
+    prompt.
+    """
     admission = original(adder, req, **kwargs)
     second = kwargs.get("has_chunked_req") and getattr(admission, "is_chunked", False)
     return _add_result("OTHER") if second else admission
@@ -174,7 +181,7 @@ def _retraction_order(original: Hook, reqs: list[Req]) -> list[int]:
 
 
 def _order_preallocation(original: Hook, entrance: Any, *args: Any, **kwargs: Any) -> None:
-    """A decode server admits a request by allocating its prompt's pages, right after this poll."""
+    """Put a decode server's queue in fair order. Right after this call it admits requests in that order."""
     original(entrance, *args, **kwargs)
     scheduler = entrance.scheduler
     turns = turns_of(scheduler)

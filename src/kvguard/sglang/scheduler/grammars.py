@@ -30,12 +30,12 @@ _BRIEF_POLL = 50e-6
 
 
 class Grammars:
-    """One for each scheduler. It is also the executor of SGLang's grammar backend."""
+    """One scheduler's limits on grammars. It also replaces the executor of SGLang's grammar backend."""
 
     def __init__(self, scheduler: Scheduler, sandbox: Sandbox) -> None:
         manager = scheduler.grammar_manager
         self.tenant = ""
-        """Whose request SGLang is taking in."""
+        """The tenant of the request that SGLang is taking in. `submit` is not told it."""
         self._scheduler, self._backend = scheduler, manager.grammar_backend
         self._ranks = Ranks(scheduler.dp_tp_cpu_group)
         self._lanes = Lanes(total=64, each=2)
@@ -56,7 +56,8 @@ class Grammars:
         self, dispatch: Callable[[object, bool], object], key: object, reasoning: bool
     ) -> Future[object]:
         def work() -> object:
-            # The requests of a batch all miss, and then wait for each other.
+            # Requests that arrive together with the same grammar all miss the cache. An earlier one may have
+            # compiled it while this one waited.
             if (cached := self._backend.cache.get(key)) is None:
                 return dispatch(key, reasoning)
             grammar = cached.copy()
@@ -66,7 +67,11 @@ class Grammars:
         return self._lanes.submit(self.tenant, work)
 
     def poll(self, sglangs_poll: Callable[[], list[Req]]) -> list[Req]:
-        """SGLang sleeps while any grammar compiles. It may, but only when there is no step to run."""
+        """Return the requests whose grammars are ready.
+
+        SGLang's poll sleeps while any grammar compiles. That sleep is cut short if a step has run since the
+        last poll, so that it does not slow other requests.
+        """
         scheduler = self._scheduler
         idle, self._polled_at = self._polled_at == scheduler.forward_ct, scheduler.forward_ct
         scheduler.grammar_manager.SGLANG_GRAMMAR_POLL_INTERVAL = self._poll if idle else _BRIEF_POLL
@@ -151,7 +156,7 @@ def _match(original: Hook, grammar: object, *args: Any, **kwargs: Any) -> None:
         began = time.thread_time()
         try:
             original(grammar, *args, **kwargs)
-        except RuntimeError:  # XGrammar's own; SGLang expects only the ValueError for a refused token
+        except RuntimeError:  # XGrammar raises this. SGLang catches only the ValueError for a refused token.
             meter.stopped = True
         finally:
             meter.seconds += time.thread_time() - began

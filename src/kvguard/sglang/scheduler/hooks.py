@@ -30,7 +30,7 @@ def _add_request_to_queue(original: Hook, scheduler: Any, req: Req, *args: Any, 
 
 
 def _process_input_requests(original: Hook, scheduler: Any, *args: Any, **kwargs: Any) -> None:
-    """Every event loop passes here between steps, when no page is allocated but not yet tagged."""
+    """Heal, and warm up public prefixes. Every event loop calls this between steps, with all pages tagged."""
     original(scheduler, *args, **kwargs)
     runtime = runtime_of(scheduler)
     runtime.tidy()
@@ -41,7 +41,10 @@ def _process_input_requests(original: Hook, scheduler: Any, *args: Any, **kwargs
 
 
 def _has_whole_weights(updater: Any) -> bool:
-    """Each part of a weight update flushes the cache, and a warm-up in between would pin wrong KV."""
+    """Whether no weight update is under way and nothing is offloaded.
+
+    Each part of an update flushes the cache, and a warm-up between two parts would pin wrong KV.
+    """
     return updater._session is None and not updater.offload_tags
 
 
@@ -72,7 +75,7 @@ def _process_batch_result(original: Hook, scheduler: Any, batch: Batch, result: 
         withhold_output(req, batch.forward_mode.is_decode())
     original(scheduler, batch, result)
     for req, right_tokens in ending:
-        del req.output_ids[right_tokens:]  # a session's next turn would begin with the rest
+        del req.output_ids[right_tokens:]  # otherwise a session's next turn would use the withheld tokens
         if req is scheduler.chunked_req and scheduler._pending_chunked_abort_req is None:
             scheduler._pending_chunked_abort_req = req
 
@@ -91,7 +94,10 @@ def _on_idle(original: Hook, scheduler: Any) -> None:
 
 
 def _poll_timeout_aborts(original: Hook, scheduler: Any) -> list[Any]:
-    """Only rank 0 is asked this, and what it answers goes to all ranks: so its clock is everyone's."""
+    """Send the time by which idle entries expire.
+
+    SGLang calls this on rank 0 only and sends the result to all ranks, so all use rank 0's clock.
+    """
     messages: list[Any] = original(scheduler)
     runtime = runtime_of(scheduler)
     if runtime.cache.shares.longest_ttl and (now := time.monotonic()) >= runtime.next_tick:

@@ -16,7 +16,8 @@ from kvguard.sglang.runtime import runtime_of
 
 logger = logging.getLogger(__name__)
 
-# These are the machine's faults. They may strike one rank alone, which must not then go on out of step.
+# These errors are the machine's fault and not the request's, so they stop the server. They may occur on one
+# rank alone, which must not go on while it is out of step with the others.
 _FATAL = (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError)
 
 
@@ -41,9 +42,9 @@ def handle_request(original: Hook, scheduler: Scheduler, recv_req: Any, **kwargs
 
 
 def disarm(scheduler: Scheduler, req: Req) -> None:
-    """Turn a new request that no batch may hold into one dummy token that ends with an error.
+    """Turn a new request that must not enter a batch into one dummy token that ends with an error.
 
-    SGLang reads a row's output at its last token, so a row with none would get its neighbour's.
+    SGLang reads a request's output at its last token, so an empty prompt would get its neighbour's output.
     """
     if not len(req.origin_input_ids):
         req.set_finish_with_abort("The prompt is empty.")

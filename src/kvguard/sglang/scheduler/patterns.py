@@ -1,4 +1,4 @@
-"""`stop_regex` is matched in the scheduler at every step, so in bounded time, charged to its tenant."""
+"""The scheduler matches `stop_regex` at every step. This bounds that time, and charges it to the tenant."""
 
 import functools
 import pkgutil
@@ -27,7 +27,7 @@ _FREE_SECONDS_A_CHARACTER = 0.2e-6
 
 
 class StopPatterns:
-    """One for each scheduler."""
+    """One scheduler's compiled stop patterns, and its tenants' allowances of matching time."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -37,7 +37,8 @@ class StopPatterns:
     def check(self, req: Req, sglangs_check: Callable[[], bool]) -> bool:
         """Run SGLang's check for a stop, with our search in place of its `re.search`."""
         namespace = req.kvguard.namespace
-        # The request keeps its own, so that a neighbour who fills the cache cannot make it compile again.
+        # The request keeps its compiled patterns, so that a neighbour who fills the shared cache cannot force
+        # it to compile them again.
         held = vars(req).setdefault("kvguard_patterns", {})
 
         def compiled(source: str) -> Pattern:
@@ -56,7 +57,7 @@ class StopPatterns:
         finally:
             home.re = theirs
         self._allowance.spend(namespace.tenant, step.excess)
-        # Time differs between ranks, and what one ends, all must.
+        # Matching takes a different time on each rank. If one rank ends the request, all must.
         if not self._ranks.highest([int(failed)])[0]:
             return stops
         req.finished_reason = FINISH_ABORT(TOO_SLOW, HTTPStatus.BAD_REQUEST, "BadRequestError")

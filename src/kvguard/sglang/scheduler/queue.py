@@ -17,13 +17,19 @@ def unfinished(scheduler: Scheduler) -> list[Req]:
 
 
 def abort(scheduler: Scheduler, req: Req, message: str, status: int) -> None:
-    """SGLang's own abort, which lets a running request's next token out: not for a failed page check."""
+    """End a request through SGLang's own abort.
+
+    That still sends a running request's next token, so it must not be used to withhold one.
+    """
     req.kvguard.abort_reason = reason = FINISH_ABORT(message, status)
     scheduler.abort_request(AbortReq(rid=req.rid, finished_reason=reason.to_json(), abort_message=message))
 
 
 def fit_or_refuse(scheduler: Scheduler, req: Req) -> None:
-    """Hold a queued request to the pool less reservations and pins. One that never fits blocks the queue."""
+    """Refuse a queued request, or lower its `max_new_tokens`, so that it fits beside reservations and pins.
+
+    A request that can never fit would block the queue.
+    """
     cache, params = runtime_of(scheduler).cache, req.sampling_params
     shares = cache.shares
     if shares.room == shares.pool_tokens or req.kvguard.namespace is cache.pins.public.namespace:

@@ -29,12 +29,16 @@ class _ReleasesRequests(Protocol):
 
 
 def can_resume(req: Req) -> bool:
-    """SGLang ends a retracted beam search, and would repeat these other outputs."""
+    """Whether a request can go on unharmed after a retraction.
+
+    SGLang ends a retracted beam search, and would repeat the output of a request with input embeddings or
+    hidden states. A request with `to_finish` is ending anyway.
+    """
     return not (req.beam_group or req.input_embeds is not None or req.return_hidden_states or req.to_finish)
 
 
 def retract(scheduler: Scheduler, batch: Batch, victims: Collection[Req]) -> None:
-    """Their prompts stay in the cache until something else needs the room."""
+    """Send running requests back to the queue. Their prompts stay cached until the room is needed."""
     for req in victims:
         if versions.IS_1_0:
             cast(_HasRetirer, scheduler).request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)

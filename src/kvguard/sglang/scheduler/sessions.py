@@ -94,7 +94,11 @@ def _begin_sessions(original: Hook, scheduler: Any, recv_req: Any) -> Any:
 
 
 def open_session(original: Hook, controller: Any, recv_req: Any) -> Any:
-    """The request's otherwise unused `rid` holds the tenant's limit. A refusal repeats it in its own."""
+    """Open a session, unless the tenant has reached its limit.
+
+    The HTTP process sends that limit in the message's `rid`, which is otherwise unused. A refusal returns the
+    limit in its own `rid`.
+    """
     sessions, session_id = controller.kvguard_sessions, recv_req.session_id
     if session_id not in controller and sessions.count(session_id) >= int(recv_req.rid or 0):
         return OpenSessionReqOutput(session_id=session_id, success=False, rid=recv_req.rid or "0")
@@ -170,7 +174,7 @@ def create_turn(original: Hook, session: _Session, recv_req: Any, *args: Any, **
 
 
 def _why_not_continue(parent: Req, params: _SessionParams) -> str | None:
-    # SGLang puts this in place of the prompt of a request that it refuses.
+    # When SGLang refuses a request, it replaces the prompt by the single token 0.
     is_stub = len(parent.origin_input_ids) == 1 and parent.origin_input_ids[0] == 0
     if is_stub and isinstance(parent.finished_reason or parent.to_finish, FINISH_ABORT):
         return "session_params.rid names a turn that was refused, so it has no history"

@@ -1,7 +1,8 @@
 """Each request pays for its own top logprobs.
 
-SGLang 0.5 makes Python lists of the batch's widest `top_logprobs_num` for every prompt position in the batch.
-So one wide request beside one long prompt, each cheap alone, would take gigabytes. 1.0 keeps them as tensors.
+For every prompt position in a batch, SGLang 0.5 builds a Python list as long as the batch's largest
+`top_logprobs_num`. So a request for many top logprobs and a long prompt, each cheap alone, would take
+gigabytes together. SGLang 1.0 keeps these values as tensors.
 """
 
 from typing import Any
@@ -24,7 +25,11 @@ def get_top_logprobs_chunk(
     done: int,
     **options: Any,
 ) -> Any:
-    """`done` counts the first request's positions that earlier chunks held, and so does the result."""
+    """Call SGLang's function once for each request, with that request's own width.
+
+    A chunk of logprobs can end inside a request. `done` is how many of the first request's positions were in
+    earlier chunks, and the result is the `done` of the next chunk.
+    """
     if max(widths) <= _NARROW:
         return original(logprobs, widths, lengths, values, indices, done, **options)
     start = carried = 0

@@ -14,7 +14,7 @@ from kvguard.sglang.runtime import runtime_of
 from kvguard.sglang.scheduler import queue, retraction
 
 RETRY_STEPS = 4
-"""How often admission is tried again while the batch is full."""
+"""While the batch is full, admission is tried again after this many steps."""
 
 
 class Turns:
@@ -22,9 +22,12 @@ class Turns:
         self.active = False
         """False while one tenant without a limit has the server to itself. SGLang then decides alone."""
         self.admissible: dict[Req, Job] = {}
-        """What the pass under way may admit, in order."""
+        """The requests that the current pass may admit, in order.
+
+        A pass is SGLang's building of one prefill batch.
+        """
         self.beside_chunk = 0
-        """How many of its tokens the chunked request leaves to those."""
+        """How many tokens of this step the chunked request leaves to the requests in `admissible`."""
         self._quotas = quotas
         self._fair = FairQueue()
         self._lone: str | None = None
@@ -32,7 +35,7 @@ class Turns:
         """The request that stopped the last pass, and how many tokens it lacked."""
         self._next_try = 0
         self._last_prefilled: float | None = None
-        """If the last step decoded nothing: the counter of the most served tenant in it."""
+        """If the last step was a pure prefill, the highest counter among its tenants. Otherwise None."""
 
     def configure(self, scheduler: Scheduler, quotas: Quotas) -> None:
         self._quotas = quotas
@@ -45,7 +48,10 @@ class Turns:
             self.active, self._lone, self._next_try = True, None, 0
 
     def review(self, scheduler: Scheduler, running_batch: Batch) -> None:
-        """Before a pass. SGLang stops trying once a request does not fit, but another tenant's might."""
+        """Call before a pass.
+
+        SGLang stops trying once a request does not fit, but another tenant's might fit.
+        """
         if self.active and scheduler.forward_ct >= self._next_try:
             self._next_try = scheduler.forward_ct + RETRY_STEPS
             running_batch.batch_is_full = False
@@ -86,16 +92,20 @@ class Turns:
         self._fair.found_no_room(_tenant(req))
 
     def note_full_slots(self, scheduler: Scheduler, running_batch: Batch) -> None:
-        """With no slot free, SGLang looks at no request. The first in order is then the one without room."""
+        """Note that the first request in fair order found no room.
+
+        When no row is free, SGLang tries no request, so `found_no_room` would not be called otherwise.
+        """
         if self._unfit is None and scheduler.waiting_queue:
             self.order_for_prefill(scheduler, scheduler.waiting_queue, running_batch)
             if self.admissible:
                 self.found_no_room(next(iter(self.admissible)), 0)
 
     def admitted(self, req: Req, computed: int) -> None:
-        """`computed` tokens of its prompt are about to be."""
+        """Note that a request is in a prefill batch, which will compute `computed` tokens of its prompt."""
         self._fair.admitted(_tenant(req))
-        # Each prefill buys some decoding, so that retraction cannot undo all that a request gains.
+        # After each prefill a request may decode for a while, so that it advances even if it is retracted
+        # again and again.
         safe = len(req.output_ids) + min(4 + computed // 32, 128)
         req.kvguard.safe_until = max(req.kvguard.safe_until, safe)
 
@@ -112,7 +122,10 @@ class Turns:
             self._last_prefilled = max(self._fair.counter(_tenant(req)) for req in prefilling)
 
     def count(self, prefilling: Iterable[Req], decoding: Iterable[Req] = ()) -> None:
-        """Computing a retracted request anew is no service to its tenant."""
+        """Charge each tenant for its tokens.
+
+        Recomputing a retracted request's prompt costs its tenant nothing.
+        """
         costs: list[tuple[Req, float]] = [
             (req, 0 if req.retracted_stain else req.extend_len) for req in prefilling
         ]
@@ -120,7 +133,10 @@ class Turns:
         self._fair.charge((_tenant(req), req.kvguard.quota, cost) for req, cost in costs)
 
     def owes_decode(self, running_batch: Batch) -> bool:
-        """SGLang prefills whenever it can, so a flood of prompts would stop everybody's output."""
+        """Whether the next step should decode although prompts are waiting.
+
+        SGLang prefills whenever it can, so a flood of prompts would stop everybody's output.
+        """
         if self._last_prefilled is None or running_batch.is_empty() or running_batch.is_prefill_only:
             return False
         going_on = [_tenant(req) for req in running_batch.reqs if req.sampling_params.max_new_tokens > 1]
@@ -131,7 +147,8 @@ class Turns:
     def share_chunk(self, scheduler: Scheduler, waiting: list[Req]) -> None:
         """Put first the short prompts that may run beside the next chunk of a more served tenant.
 
-        SGLang follows one chunked request at a time, so a prompt must fit whole. The chunk keeps a quarter.
+        SGLang tracks only one chunked request at a time, so each of these prompts must fit into the step
+        whole. The chunked request keeps at least a quarter of the step.
         """
         chunked, counter = scheduler.chunked_req, self._fair.counter
         unit = math.lcm(scheduler.page_size, scheduler.truncation_align_size or 1)
@@ -155,9 +172,10 @@ class Turns:
         waiting.sort(key=lambda req: req not in passing)
 
     def make_room(self, scheduler: Scheduler, batch: Batch) -> None:
-        """Just before a decode step, where SGLang itself retracts.
+        """Retract other tenants' requests for the one that found no room.
 
-        A result in flight is then read before the victims can be admitted again, and so is dropped.
+        This runs just before a decode step, where SGLang itself retracts. A result that is still in flight is
+        then read, and dropped, before the retracted requests can be admitted again.
         """
         (req, missing), self._unfit = self._unfit or (None, 0), None
         if req is None or req not in scheduler.waiting_queue:
@@ -183,7 +201,7 @@ class Turns:
 
 
 def turns_of(scheduler: Scheduler) -> Turns:
-    """They begin with the policy that the scheduler started with. A reload configures them."""
+    """Return a scheduler's `Turns`, made on first use from its initial policy. A reload updates it."""
     if (turns := vars(scheduler).get("kvguard_turns")) is None:
         turns = vars(scheduler)["kvguard_turns"] = Turns(Quotas.of(runtime_of(scheduler).policy))
     return cast(Turns, turns)

@@ -12,7 +12,7 @@ from kvguard.sglang.scopes import FREER, passing
 
 
 class FreesBySerial(TreeComponent):
-    """Frees each evicted node's pages as that node's: a stale node must not free what is now another's."""
+    """Frees an evicted node's pages under that node's serial, so a stale node cannot free another's pages."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

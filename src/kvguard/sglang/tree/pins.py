@@ -1,7 +1,7 @@
 """The public prefixes in the tree: computed by the server's own warm-up, then locked for good.
 
-A request gets a public length only while all of them are pinned. So a tenant never inserts a public node,
-and whether one is there never depends on a tenant.
+A request gets a public length only while all public prefixes are pinned. So a tenant's request never inserts
+a public node, and whether such a node exists never depends on what a tenant has sent.
 """
 
 from array import array
@@ -58,10 +58,10 @@ class Pins:
         self.version += 1
 
     def public_len_of(self, req: Req) -> int:
-        """The length is fixed for as long as the request holds pages."""
+        """Return how many of a request's first tokens are public. This is fixed while it holds pages."""
         state = req.kvguard
         if state.pins_version != self.version and not req.kv.holds_kv:
-            # Any of these makes the same tokens give other KV.
+            # With any of these, the same tokens give different KV, so the public pages would be wrong.
             plain = not req.extra_key and all(
                 extra is None
                 for extra in (
@@ -78,7 +78,7 @@ class Pins:
         return state.public_len
 
     def key(self, key: Key, public_len: int) -> Key:
-        """Return the tree's key for a request's own. The request keeps its private salt."""
+        """Return the key under which the tree files a request's `key`, which is left unchanged."""
         if not public_len:
             return key
         tokens = self.public.key_tokens(key.token_ids, public_len, key.cache_salt)

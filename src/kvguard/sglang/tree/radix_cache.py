@@ -75,7 +75,7 @@ class GuardedRadixCache(UnifiedRadixCache):
         warms = state.namespace is self.pins.public.namespace
         if warms:
             up_to = min(up_to, len(req.origin_input_ids))
-        # What is freed during an insert are the request's duplicates of cached pages.
+        # An insert frees those of the request's pages whose tokens were already cached.
         with passing(INSERTER, Inserter(state.namespace, serial, state.public_len)), passing(FREER, serial):
             super().checkpoint(req, up_to=up_to, **kwargs)
         if not req.finished():
@@ -91,7 +91,10 @@ class GuardedRadixCache(UnifiedRadixCache):
         return super().insert(params)
 
     def _may_insert(self, req: Req) -> bool:
-        """Settle every pending verdict first: a step's pages reach the tree before its result is read."""
+        """Decide whether a request's KV may be cached, and if not, set its `skip_radix_cache_insert`.
+
+        SGLang caches a step's pages before it reads that step's result, so the verdicts are settled first.
+        """
         if self._guard is not None:
             self._guard.settle()
         state, core = req.kvguard, self.tree_core
@@ -100,7 +103,8 @@ class GuardedRadixCache(UnifiedRadixCache):
             state.incident is not None
             or self.was_purged(req)
             or (self.shares.settings(state.namespace.share) is None and not public)
-            # In these two, the path that the request holds is no longer the one that an insert would walk.
+            # In these two cases the path that the request holds is not the one that an insert would walk: the
+            # public prefixes were unpinned, or its node was condemned.
             or (state.public_len and state.pins_version != self.pins.version)
             or (core.condemned and req.last_node is not None and core.node(req.last_node) in core.condemned)
         ):
@@ -111,7 +115,7 @@ class GuardedRadixCache(UnifiedRadixCache):
         return req.kvguard.arrival < self._purged_at.get(req.kvguard.namespace.share, 0)
 
     def claim_kv_row(self, req: Req) -> bool:
-        """Every release begins here, before SGLang looks whether it may insert."""
+        """SGLang calls this first when it releases a request, before it reads `skip_radix_cache_insert`."""
         self._may_insert(req)
         return bool(super().claim_kv_row(req))
 
@@ -131,7 +135,10 @@ class GuardedRadixCache(UnifiedRadixCache):
         self._enforce_cap(self.shares.resident.get(req.kvguard.namespace.share))
 
     def _drain_device_frees(self, device_frees: dict[int, list[torch.Tensor]]) -> None:
-        """Free each evicted node's pages as that node's: a stale node must not free what is now another's."""
+        """Free each evicted node's pages under that node's serial.
+
+        Otherwise a stale node would free pages that now belong to someone else.
+        """
         serials = self.tree_core.evicted_serials
         if serials:
             for slots, serial in zip(device_frees.pop(FULL), serials, strict=True):
@@ -140,7 +147,8 @@ class GuardedRadixCache(UnifiedRadixCache):
             serials.clear()
         super()._drain_device_frees(device_frees)
 
-    # Reserved entries count as protected, or SGLang would admit requests into memory that it cannot get.
+    # Entries within a reservation count as protected. Otherwise SGLang would admit requests on the strength
+    # of memory that eviction will not give it.
     def evictable_size(self) -> int:
         return int(super().evictable_size() - self.shares.held_back)
 
@@ -148,7 +156,7 @@ class GuardedRadixCache(UnifiedRadixCache):
         return int(super().protected_size() + self.shares.held_back)
 
     def make_room(self, tokens: int) -> None:
-        """Evict for an allocation that would otherwise fail, which SGLang does not survive."""
+        """Evict for an allocation that has failed. If need be, break reservations, or SGLang would stop."""
         missing = tokens - self.evict(EvictParams(num_tokens=tokens)).num_tokens_evicted
         if missing > 0:
             demand = Demand.of(missing, break_reservations=True)
@@ -209,7 +217,7 @@ class GuardedRadixCache(UnifiedRadixCache):
 
 
 def _by_id(nodes: Iterable[Node]) -> list[Node]:
-    """Sets have another order on each rank, and ranks must free alike."""
+    """Sort nodes. A set's order differs between ranks, and all ranks must free in the same order."""
     return sorted(nodes, key=lambda node: node.id)
 
 

@@ -1,4 +1,4 @@
-"""SGLang's Python tree core, keeping track of whose each node is."""
+"""SGLang's Python tree core, extended to record who owns each node."""
 
 import copy
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from kvguard_kernels.tags import seal
 
 
 class Origin(NamedTuple):
-    """Who inserted a node. It is never read back from the ledger, or a stale node would vouch for itself."""
+    """Who inserted a node. It is never read from the ledger, or a stale node would always match its tags."""
 
     namespace: Namespace
     serial: int
@@ -51,7 +51,7 @@ class _Leaves:
         return type(self._core.eviction_strategy) is LRUStrategy
 
     def keep_first(self, leaf: Node, tokens: int) -> None:
-        # An evictable leaf has no backup under way, so the split leaves nothing to do.
+        # An evictable leaf is not being copied to the host, so the split returns no action to carry out.
         parent, _ = self._core._split_node(leaf.key, leaf, tokens)
         parent.last_access_time = leaf.last_access_time
 
@@ -70,7 +70,7 @@ class GuardedTreeCore(UnifiedTreeCore):
         self.condemned: set[Node] = set()
         """Nodes that nobody can match any more, to be deleted once nobody holds them."""
         self.evicted_serials: list[int] = []
-        """One for each run of slots that was evicted and is yet to be freed."""
+        """The serial of each evicted node whose slots have not been freed yet, in the order of eviction."""
         self.shares.clear()
         self._by_last_use: Queue[Node] = Queue(self._leaves)
         super().reset()
@@ -210,7 +210,8 @@ class GuardedTreeCore(UnifiedTreeCore):
         return result
 
     def _count_locked(self, node_id: int, before: int) -> None:
-        # All of a path is one share's, but for public nodes. Those are always locked, and add nothing here.
+        # A path belongs to one share, except for its public nodes. Those are always locked, so they do not
+        # change the protected size.
         origin = self.origins.get(node_id)
         if origin is not None and origin.share.reserved:
             self.shares.count(origin.share, 0, self.component_protected_size_[FULL] - before)

@@ -70,7 +70,8 @@ def warm_up_requests(pins: Pins, vocab_size: int) -> list[protocols.Req]:
     for number, prompt in enumerate(pins.missing()):
         params = SamplingParams(max_new_tokens=1, temperature=0)
         params.normalize(None)
-        # Nobody waits for these. Generation sends no output; the front drops an embedding's by its prefix.
+        # Nobody waits for these requests. A generation model sends no output for them. An embedding model
+        # does, and the HTTP process drops it because the id looks like a health check's.
         rid = f"{HEALTH_CHECK_RID_PREFIX}_kvguard_{pins.version}_{number}_public"
         req = Req(rid, "", array("q", prompt), params, vocab_size=vocab_size)
         req.logprob_start_len = -1

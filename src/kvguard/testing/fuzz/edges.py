@@ -15,7 +15,7 @@ Schema = dict[str, Any]
 Strategy = st.SearchStrategy[Any]
 
 IMAGE_MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
-"""Qwen2-VL's. To other models it is plain text."""
+"""Qwen2-VL's placeholder for an image. To other models it is plain text."""
 OWN = "$own"
 """In an id, this stands for a value that is new each time the request is sent."""
 
@@ -90,7 +90,8 @@ class Values:
         if key not in self._known:
             typed = st.deferred(lambda: self._typed(schema, depth))
             if name in self._named:
-                # Another type's ids would be fixed ones, which two requests at once would both use.
+                # Ids are always drawn from their own type. Values of other types are constants, which two
+                # concurrent requests could both use as their id.
                 own = name in ("rid", "request_id", "session_id")
                 typed = self._named[name] if own else mostly(self._named[name], typed, one_in=4)
             self._known[key] = mostly(typed, st.sampled_from(_JUNK), one_in=12 * (depth + 1))

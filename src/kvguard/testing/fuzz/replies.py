@@ -1,4 +1,4 @@
-"""Whether two replies to one request say the same, leaving out what rightly depends on the moment."""
+"""Compares two replies to one request, ignoring what may rightly differ, such as times and cache hits."""
 
 import base64
 import json
@@ -70,7 +70,8 @@ def differences(one: Any, other: Any, place: str = "") -> Iterator[str]:
                 yield from differences(*pair, f"{place}.{name}")  # type: ignore[call-arg]
     elif isinstance(one, list) and isinstance(other, list):
         if all(isinstance(item, dict) and "score" in item for item in one + other):
-            # A ranking. Rounding decides the order of documents that are equal, but not the row of scores.
+            # This is a ranking. Rounding decides the order of documents with equal scores, so compare only
+            # the scores.
             one, other = ([item["score"] for item in side] for side in (one, other))
         if "hidden_states" in place and place.endswith(("states", "[0]")) and len(one) != len(other):
             shared = min(len(one), len(other))  # a cached prefix has none
@@ -90,7 +91,7 @@ def _comparable(name: str, value: Any) -> Any:
     """Put a value in a form that neither rounding nor a cache hit changes much."""
     if "top_logprobs" in name:  # two of the top tokens may swap, which leaves their logprobs in order
         return list(_floats(value))
-    if name == "sglext":  # it is left out when all that it would tell of is a hit, and there was none
+    if name == "sglext":  # SGLang omits this field if it would only report a cache hit, and there was none
         return value or {}
     if name in _QUANTIZED:
         return [len(row) for row in value or ()]

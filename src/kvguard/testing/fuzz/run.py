@@ -98,11 +98,14 @@ class _Run:
         self.alive = True
         self.counts: Counter[str] = Counter()
         self.findings: dict[str, str] = {}
-        """The first of each kind."""
+        """The first finding of each kind."""
         self.threads = ThreadPoolExecutor(_SENDERS + _NEIGHBOURS + 1)
         self._target = target
         self._known: dict[str, list[Reply]] = {}
-        """The neighbour's replies alone. It has only so many requests."""
+        """The replies that the neighbour's requests get alone.
+
+        It has few distinct requests, so they are kept.
+        """
         self._filler = random.Random(0)
 
     def play(self, own: list[Script], others: list[Script]) -> None:
@@ -182,7 +185,10 @@ class _Run:
 
 
 def _is_repeatable(call: Call) -> bool:
-    """A request that generates is, if it does so greedily and is waited for."""
+    """Whether a call must get the same reply twice.
+
+    One that generates must be greedy and not in the background.
+    """
     body = call.body or {}
     if call.path == "/open_session":
         return isinstance(body.get("session_id"), str)

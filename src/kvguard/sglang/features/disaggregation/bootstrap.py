@@ -1,4 +1,7 @@
-"""Where a request may have two servers meet. Its bootstrap host, port and room are the client's to write."""
+"""Checks of a request's bootstrap host, port and room, all of which the client chooses.
+
+The host and port name the prefill server. The room is the number by which both servers pair up the request.
+"""
 
 import contextlib
 import ipaddress
@@ -49,8 +52,11 @@ def _bare(host: str) -> str:
 
 
 class Rooms:
-    """A room serves one request. SGLang files all of a transfer's state under it, aborts included, so a
-    second request could stop the server, or have an abort acknowledged while the first still writes.
+    """Remembers the rooms that have been used, so that each serves only one request.
+
+    SGLang files all of a transfer's state under its room, aborts included. A second request in the same room
+    could stop the server, or have an abort acknowledged while the first request's pages are still being
+    written.
     """
 
     def __init__(self, in_use: Callable[[], Iterable[int]], remembered: int = REMEMBERED_ROOMS) -> None:

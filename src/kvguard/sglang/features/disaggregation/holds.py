@@ -1,8 +1,9 @@
 """The pages of an aborted transfer stay with it until its sender can no longer write to them.
 
-No tag can see a remote write, and no timeout proves that none will come. Two things do: the sender's
-acknowledgement, which SGLang tracks, and its death. A failed heartbeat is not death, since a stopped or cut
-off process goes on where it was. A refused connection is: a rank's socket lasts as long as its process.
+No tag can detect a remote write, and no timeout proves that none will come. Only two things prove it: the
+sender's acknowledgement of the abort, which SGLang tracks, and the end of the sender's process. A failed
+heartbeat does not show that it has ended, since a paused or disconnected process may go on later. A refused
+connection does, because a rank's socket lasts as long as its process.
 """
 
 import socket
@@ -16,7 +17,7 @@ from kvguard.sglang.protocols import Req
 PROBE_SECONDS = 1.0
 REMINDER_SECONDS = 10.0
 DRAIN_SECONDS = 5.0
-"""For what a dead process had already handed to its kernel."""
+"""How long to wait for the data that a dead process had already handed to the operating system."""
 
 Endpoint = tuple[str, int]
 Answer = Literal["accepted", "refused", "none"]
@@ -67,7 +68,10 @@ class Holds:
         return False
 
     def _answer(self, rank: Endpoint, since: float, now: float) -> Answer:
-        """An answer from before `since` may be that of an earlier process at the same address."""
+        """Return the latest probe's answer.
+
+        One from before `since` may be from an earlier process, and is ignored.
+        """
         started, probe = self._probes.get(rank, (float("-inf"), None))
         if probe is not None and not probe.done():
             return "none"

@@ -50,12 +50,16 @@ def _send(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -
                 Transfer(req), manifest_field(scheduler.disagg_metadata_buffers, req.metadata_buffer_index)
             )
         original(scheduler, req, *args, **kwargs)
-    elif last:  # any other is ended with its next result
+    elif last:  # after an earlier chunk, the request is ended when its next result is processed
         req.disagg_kv_sender.abort()
 
 
 def _set_buf(original: Hook, buffers: Any, req: Any, *args: Any) -> None:
-    """A row is written as far as a request asks, and read as far as the decode side's request asks."""
+    """Zero a reused row of the metadata buffers before SGLang fills it.
+
+    The prefill server writes only what its request asks for, and the decode server reads what its own request
+    asks for. If that is more, it would read an earlier request's values.
+    """
     for name in _FIRST_TOKEN_FIELDS:
         if (buffer := getattr(buffers, name)) is not None:
             buffer[req.metadata_buffer_index] = 0
@@ -63,7 +67,10 @@ def _set_buf(original: Hook, buffers: Any, req: Any, *args: Any) -> None:
 
 
 def _abort_sender(original: Hook, sender: Any) -> None:
-    """Tell the decode server why. It would wait for minutes, and the client gets its answer."""
+    """Tell the decode server why the request ended.
+
+    It answers the client, and would otherwise wait for minutes.
+    """
     manager, room, reason = sender.kv_mgr, sender.bootstrap_room, _reason_of(sender)
     if manager.request_status.get(room) not in (KVPoll.Success, KVPoll.Failed):
         message = reason.message if reason else "The prefill server ended the request."
@@ -72,7 +79,7 @@ def _abort_sender(original: Hook, sender: Any) -> None:
 
 
 def _apply_prefill_status(original: Hook, manager: Any, *, bootstrap_room: int, **kwargs: Any) -> None:
-    """Keep the first reason for a failure. Those that follow it are its echoes."""
+    """Keep the first reason for a failure. Later ones are only its consequences."""
     if manager.request_status.get(bootstrap_room) != KVPoll.Failed:
         original(manager, bootstrap_room=bootstrap_room, **kwargs)
 
@@ -120,20 +127,23 @@ def _is_abort_release_safe(original: Hook, manager: Any, room: int, *args: Any) 
 
 
 def _resolve_retraction_backup(original: Hook, **kwargs: Any) -> Any:
-    """SGLang's choice would be a host pool, whose slots have no tags."""
+    """Keep a retracted request's KV in a plain tensor. SGLang would choose a host pool, which has no tags."""
     if get_disagg().disaggregation_decode_retraction_backup is None:
         get_context().override("kvguard", disaggregation_decode_retraction_backup="cpu_tensor")
     return original(**kwargs)
 
 
 def _backup_kv_cache(original: Hook, req: Any, cache: Any, *args: Any, **kwargs: Any) -> Any:
-    """A request that fails here is ended when it is queued again."""
+    """Check a retracted request's row before its KV is saved.
+
+    A request that fails the check is ended when it is queued again.
+    """
     _role(cache).retract.check_source(Transfer(req))
     return original(req, cache, *args, **kwargs)
 
 
 def _reason_of(req_or_sender: Any) -> FinishReason | None:
-    """SGLang's queues for transfers drop the reason for an abort, or put their own in its place."""
+    """Return why kvguard ended a request, if it did. SGLang's transfer queues drop or replace that reason."""
     state: RequestState | None = getattr(req_or_sender, "kvguard", None)
     if state is None:
         return None

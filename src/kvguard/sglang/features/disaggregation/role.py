@@ -25,9 +25,9 @@ class Role(Feature):
         self.send: Copy[Transfer] = runtime.add_copy("disaggregation", rows, peer)
         self.receive: Copy[Transfer] = runtime.add_copy("disaggregation", peer, rows)
         self.fake: Copy[Transfer] = runtime.add_copy("disaggregation", None, rows)
-        """For what has no manifest: a warm-up, whose pages nobody writes."""
+        """For warm-ups and health checks, whose transfer SGLang only pretends, and which have no manifest."""
         self.retract: Copy[Transfer] = runtime.add_copy("disaggregation", rows, None)
-        """To a tensor that the request keeps. It comes back through `receive.take`."""
+        """Saves a retracted request's KV in a host tensor. `receive.take` later tags its new pages."""
         self.holds = Holds()
         runtime.has_queues = True
         self._scheduler = scheduler
@@ -66,19 +66,23 @@ class Role(Feature):
         return self.holds.reqs()
 
     def screen(self, req: Req) -> None:
-        """Mark a new request as aborted, before SGLang connects to anything for it, unless it may go on."""
+        """Abort a new request whose bootstrap fields or options are refused, before SGLang connects to
+        anything.
+        """
         if not utils.is_aborted(req) and (objection := self._objection(req)):
             utils.prepare_abort(req, objection, HTTPStatus.BAD_REQUEST)
 
     def _objection(self, req: Req) -> str | None:
         if req.kvguard.namespace.share == SYSTEM and req.bootstrap_host == utils.FAKE_BOOTSTRAP_HOST:
-            return None  # a warm-up or a health check; a tenant would decode from pages that nobody wrote
+            # Only warm-ups and health checks may use the fake host. A tenant would decode from pages that
+            # nobody has written.
+            return None
         # A prefill server ignores the port that it is given.
         port = req.bootstrap_port if self._decodes else self._entrance.bootstrap_port
         if req.bootstrap_host == utils.FAKE_BOOTSTRAP_HOST or not self._servers.has(req.bootstrap_host, port):
             return "bootstrap_host and bootstrap_port must name one of this deployment's prefill servers."
         most = self._scheduler.disagg_metadata_buffers.output_top_logprobs_val.shape[1]
-        if req.return_logprob and (req.logprob.top_logprobs_num or 0) > most:  # SGLang would stop
+        if req.return_logprob and (req.logprob.top_logprobs_num or 0) > most:  # more would stop SGLang
             return f"At most {most} top logprobs can be passed from prefill to decode."
         if not self._rooms.take(req.bootstrap_room):
             return "This bootstrap_room has been used. Each request, and each sample, needs a new one."

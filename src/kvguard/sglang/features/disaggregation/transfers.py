@@ -1,8 +1,8 @@
-"""The far end of a copy between two servers.
+"""The other server, as one end of a copy.
 
-A prefill server writes a manifest of the pages that it sends, and the decode server works it out again. A
-manifest is two MACs: whose prompt this is, and what the pages hold. It travels in unused words of SGLang's
-metadata row, which is written after the last page.
+A prefill server writes a manifest of the pages that it sends. The decode server computes the same from what
+has arrived, and compares. A manifest is two MACs: one of whose prompt this is, and one of what the pages
+hold. It travels in unused words of SGLang's metadata row, which is written after the last page.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from kvguard.sglang.protocols import Req
 from kvguard.sglang.request_state import RequestState
 
 _FAULTS = (None, "damaged_transfer", "foreign_transfer")
-"""From the least telling to the most."""
+"""The ranks agree on the highest index, so the more informative fault comes last."""
 
 _MAC_BYTES = 16
 _ROOM_BYTES = 8
@@ -51,7 +51,7 @@ def manifest_field(metadata: Any, row: int) -> torch.Tensor:
 
 
 class Manifests:
-    """An end of a copy that is the other server. The row must have been checked, since its pages are read."""
+    """Writes and verifies manifests. This reads the row's pages, so the row must have been checked first."""
 
     def __init__(self, scheduler: Any, guard: PageGuard, keyring: Keyring) -> None:
         self._metadata = scheduler.disagg_metadata_buffers
@@ -62,12 +62,15 @@ class Manifests:
         self._keyring = keyring
 
     def take(self, what: Transfer, slots: torch.Tensor) -> None:
-        """`slots` is the `manifest_field`."""
+        """Write the manifest into `slots`, which here is the `manifest_field` and not slots of a pool."""
         manifest = self._origin(what.req) + self._content(what.req, what.req.output_ids[0])
         slots.copy_(torch.frombuffer(bytearray(manifest), dtype=torch.uint8))
 
     def faults(self, what: Transfer) -> Sequence[int]:
-        """The manifest is wiped, so that it vouches for nothing that follows."""
+        """Verify the manifest.
+
+        It is then wiped, so that it cannot vouch for a later transfer in the same row.
+        """
         field = manifest_field(self._metadata, what.metadata_row)
         manifest = field.cpu().numpy().tobytes()
         field.zero_()

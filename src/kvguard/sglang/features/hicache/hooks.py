@@ -1,4 +1,4 @@
-"""SGLang tells the radix cache what to look for in storage, but not for whom."""
+"""Tells the radix cache which request a storage prefetch is for, since SGLang does not pass the request."""
 
 from typing import Any
 

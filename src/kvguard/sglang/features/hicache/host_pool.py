@@ -34,8 +34,9 @@ _SERIAL = 1
 class HostPool(Pool):
     """A page is tagged for as long as a node has it.
 
-    Unlike on the device, a free can be judged at once, so a stray one is dropped. No page is ever reused
-    under a node, so all tags have one serial. A ledger keeps page 0 for padding, so page n is its page n + 1.
+    Unlike on the device, the tags can be read at once, so a stray free is simply not carried out. A page is
+    therefore never reused while a node has it, and one serial is enough for all tags. A ledger keeps page 0
+    for padding, so host page n is the ledger's page n + 1.
     """
 
     name = "the host pool"
@@ -57,7 +58,10 @@ class HostPool(Pool):
         pool.clear = functools.partial(self._clear, pool.clear)
 
     def take(self, slots: torch.Tensor, run: Run) -> None:
-        """A page that has an owner keeps it, and fails `holds`."""
+        """Tag a copy's destination.
+
+        A page that is in use keeps its old tag, so the copy's `holds` check fails.
+        """
         super().take(slots + self._size, run._replace(serial=_SERIAL))
 
     def run_of(self, entry: Entry) -> Run:
@@ -68,7 +72,10 @@ class HostPool(Pool):
         return None if slots is None else slots + self._size
 
     def give_up(self, entry: Entry, slots: torch.Tensor) -> bool:
-        """Let SGLang free the `slots` that an evicted node named, if they were its own."""
+        """If an evicted node's `slots` are its own, untag them so that SGLang can free them.
+
+        Return whether so.
+        """
         slots = slots + self._size
         own = len(slots) == entry.run.length and self.ledger.holds(slots, [self.run_of(entry)])[0]
         if own:

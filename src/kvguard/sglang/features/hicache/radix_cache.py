@@ -44,8 +44,9 @@ class TieredRadixCache(GuardedRadixCache):
             self._guard.settle_forwards(self._queued_after.pop(ack_id))
         super()._finish_write_through_ack(ack_id)
 
-    # SGLang 1.0 asks these two. Its shortcuts would let a node leave the device before its copy is checked,
-    # and choose the next victim before the last one is off its share's count.
+    # These two methods turn off shortcuts of SGLang 1.0. The first would let a node leave the device before
+    # its copy is confirmed. The second would choose the next node to evict while the last one still counts
+    # towards its share.
     def _can_fence_write_back_on_streams(self) -> bool:
         return False
 
@@ -53,7 +54,10 @@ class TieredRadixCache(GuardedRadixCache):
         return 0
 
     def write_backup_storage(self, node_id: int) -> None:
-        """SGLang would store a node as soon as it is on the host. `writing_check` does, after its check."""
+        """Do nothing.
+
+        SGLang calls this once a node is on the host, but `writing_check` stores it once confirmed.
+        """
 
     def writing_check(self, write_back: bool = False, finish_count: int | None = None) -> None:
         super().writing_check(write_back, finish_count)
@@ -64,13 +68,16 @@ class TieredRadixCache(GuardedRadixCache):
         for node in nodes:
             if node not in self.tree_core.condemned:
                 super().write_backup_storage(node.id)
-        if not write_back:  # which is inside an eviction already
-            # The copy's lock kept these nodes from their cap.
+        if not write_back:  # with `write_back`, this call is already part of an eviction
+            # These nodes were locked during the copy, so their share's cap could not evict them.
             for share in dict.fromkeys(self.tree_core.origins[node.id].share for node in nodes):
                 self._enforce_cap(share)
 
     def load_back(self, node_id: int, *args: Any, **kwargs: Any) -> bool:
-        """False is a miss: the request computes these tokens."""
+        """Load nodes from the host if their pages are sound.
+
+        False is a miss: the request computes the tokens.
+        """
         core, entries = self.tree_core, []
         node = last = core.node(node_id)
         while node.evicted:

@@ -18,7 +18,7 @@ from kvguard.policy import Keyring
 from kvguard.policy.cipher import OVERHEAD_BYTES, DamagedPageError, PageCipher
 from kvguard.sglang.flags.features import Settings
 
-# Server arguments that change what KV a prompt gives. Changing this list orphans every stored page.
+# The server arguments that change the KV of a prompt. Changing this list makes every stored page unreachable.
 _MODEL_ARGUMENTS = (
     "model_path",
     "revision",
@@ -78,7 +78,10 @@ class EncryptedStorage:
         """No router is told where stored pages are."""
 
     def batch_exists(self, hashes: Sequence[str], extra_info: Any = None) -> int:
-        """`extra_info` may hold SGLang's own names, so it is left out."""
+        """Count the stored pages.
+
+        `extra_info` may hold SGLang's unkeyed names, so the backend does not get it.
+        """
         return int(self._backend.batch_exists(self._names(hashes)))
 
     def _set_pages(self, hashes: Sequence[str], slots: torch.Tensor, extra_info: Any = None) -> bool:
@@ -125,7 +128,10 @@ class EncryptedStorage:
         return Path(self._backend.file_path, f"{self._backend._get_suffixed_key(name)}.bin")
 
     def _discard(self, name: str) -> None:
-        """The file backend never overwrites, so a damaged page would block all after it for good."""
+        """Delete a damaged page.
+
+        The file backend never overwrites, so it would stay a miss, with all after it.
+        """
         if isinstance(self._backend, HiCacheFile):
             with contextlib.suppress(OSError):
                 self._file_of(name).unlink()

@@ -14,7 +14,11 @@ NodeCopy = Copy[Sequence[Entry]]
 
 
 class Tiers(Feature):
-    """Storage has no tags. Only confirmed nodes are stored, and a page that decrypts is the one that was."""
+    """The host pool, the copies to and from it, and the storage behind it.
+
+    Storage needs no tags: only confirmed nodes are stored, and a page that decrypts is the page that was
+    stored.
+    """
 
     def __init__(self, runtime: Runtime, setting: Settings) -> None:
         cache, policy, healer = runtime.cache, runtime.policy, runtime.healer

@@ -55,7 +55,8 @@ class TieredTreeCore(GuardedTreeCore):
         if freed[1] and (host := self.tiers.host).checked:
             frees = kwargs["host_frees"][FULL]
             if not host.give_up(self.entry(node), frees[-1]):
-                # What the node names may be anyone's. Its own pages are those that no other node names.
+                # The slots that the node names may be anyone's, so none of them is freed. Healing frees its
+                # real pages, which are the tagged ones that no other node names.
                 frees[-1] = frees[-1][:0]
                 host.heal((), [other.id for other, _ in self.walk(self.root_node)])
                 host.saw_stray |= node not in self.condemned

@@ -12,7 +12,9 @@ from kvguard.sglang.steps import Writes, announce
 
 
 def _init_model_worker(original: Hook, scheduler: Any) -> None:
-    """The radix cache's factory is not told of the draft."""
+    """Record the draft model's pools on the allocator, since SGLang does not tell the cache's factory of
+    them.
+    """
     original(scheduler)
     if scheduler.draft_worker is not None:
         allocator = scheduler.tp_worker.model_runner.token_to_kv_pool_allocator
@@ -23,7 +25,7 @@ def _init_model_worker(original: Hook, scheduler: Any) -> None:
 def _assign_slots(
     original: Hook, rows: Any, table: Any, starts: Any, ends: Any, slots: Any, *args: Any
 ) -> None:
-    """The gate needs what the allocator gave, and not the rows' copy of it, which it is there to check."""
+    """Keep the slots as the allocator returned them, so that the gate can compare the rows with them."""
     ends.kvguard_slots = slots
     original(rows, table, starts, ends, slots, *args)
 
@@ -38,7 +40,10 @@ def _alloc_for_spec_decode(original: Hook, cache: Any, *args: Any, **kwargs: Any
 
 
 def _process_batch_result(original: Hook, scheduler: Any, batch: Batch, result: Any) -> None:
-    """How many drafts were right depends on what the step read, and is reported to the client."""
+    """Hide how many draft tokens a failed request accepted.
+
+    That depends on what it read, and reaches the client.
+    """
     guard = runtime_of(scheduler).guard
     if guard is not None and guard.claims.failing and getattr(result, "accept_lens", None) is not None:
         if result.copy_done is not None:

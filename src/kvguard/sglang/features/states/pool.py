@@ -1,7 +1,8 @@
 """Checks for Mamba states. One slot holds a whole sequence's past, and is tagged like a page.
 
-Where a page has its position, a slot has its role: a request's running state, a slot into which it saves
-checkpoints, or a checkpoint in the tree, of that many tokens.
+Where a page's tag has its position, a slot's tag has its role. A slot is a request's running state, or a slot
+into which a request saves checkpoints, or a checkpoint in the tree. For the last, the role is the number of
+tokens that the checkpoint covers.
 """
 
 import functools
@@ -28,9 +29,12 @@ _FAULT = Kind.STATE.value << 32 | NO_PAGE
 
 # Two stamps that no admission has.
 _TAKEN = 1 << 62
-"""Allocated. SGLang does that before it knows whether the request will be admitted."""
+"""Marks a slot that has no owner yet. SGLang allocates it before it knows if the request will be admitted."""
 _CONTESTED = 1 << 61
-"""Handed out while in use. SGLang may copy into it before the next gate, so it is neither holder's."""
+"""Marks a slot that was allocated while in use.
+
+SGLang may copy into it before the next gate, so it counts as neither holder's, and both fail.
+"""
 
 
 class StatePool(AllocatorPool):
@@ -43,14 +47,18 @@ class StatePool(AllocatorPool):
         buffers = layouts.state_buffers(cache.token_to_kv_pool_allocator.get_kvcache().mamba_pool)
         super().__init__(cache, allocator, *runtime.tags_and_scrubber(buffers, allocator.size + 1, 1))
         self.savers: dict[int, int] = {}
-        """For each node with a checkpoint, the serial that saved it. Its KV may be an earlier one's."""
+        """For each node with a checkpoint, the serial that saved it.
+
+        The node's KV may have an earlier serial.
+        """
         self._bound: dict[int, int] = {}
         """For each row, the last serial whose slots were tagged."""
         self._full = runtime.pools[0]
 
     def wrap(self, allocator: Any) -> None:
         allocator.free = self.freeing(allocator.free, 1)
-        # Each scheduling pass sets a slot aside for every queued request. Those left were never written.
+        # Each scheduling pass sets a slot aside for every queued request. The unused ones come back through
+        # this method. They were never written, so they need no scrub.
         allocator.alloc_group_end = self.unobserved(allocator.alloc_group_end)
         if self.checked:
             allocator._do_alloc = self.allocating(allocator._do_alloc)
@@ -67,7 +75,10 @@ class StatePool(AllocatorPool):
         self.allocator.free(pages)
 
     def own_pages(self, serial: int, adopted_len: int) -> torch.Tensor:
-        """No state is found through the row: SGLang frees a request's, and only its own are untagged."""
+        """Return none.
+
+        SGLang frees a failed request's states itself, and only those with its serial are untagged.
+        """
         return self.ledger.tags.new_zeros(0)
 
     def run_of(self, entry: Entry) -> Run:
@@ -95,7 +106,10 @@ class StatePool(AllocatorPool):
         return Verdict.of(~sound * _FAULT)
 
     def bind_for_saving(self, req: Req, slot: torch.Tensor) -> None:
-        """The slot may get a copy of the running state before any gate, so that must still be sound."""
+        """Tag a slot into which a request will save a checkpoint, if its running state is still its own.
+
+        SGLang may copy the running state into the slot before the next gate runs.
+        """
         claim = claim_of(req.kvguard)
         sound = self._is(req.kv.mamba_pool_idx.view(1), claim.owner, claim.serial << POSITION_BITS | _RUNNING)
         self._bind(req, slot * sound, _SAVING)
@@ -115,7 +129,7 @@ class StatePool(AllocatorPool):
         return slots
 
     def _admit(self, req: Req) -> bool:
-        """Tag the slots of a request that meets its first gate, and say whether it does."""
+        """If this is the first check of a request's admission, tag its slots and return True."""
         serial = claim_of(req.kvguard).serial
         if self._bound.get(req.kv.req_pool_idx) == serial:
             return False
@@ -134,7 +148,11 @@ class StatePool(AllocatorPool):
     def _begin_rightly(
         self, batch: Batch, running: torch.Tensor, owners: torch.Tensor, stamps: torch.Tensor
     ) -> torch.Tensor:
-        """The forward first clears each new request's state, or copies its checkpoint there."""
+        """Say for each new request whether its state will start from zero, or from its own checkpoint.
+
+        The forward first clears each new request's state, or copies a checkpoint into it. A clear or a copy
+        that fits no request is redirected to slot 0.
+        """
         begun = torch.zeros_like(stamps, dtype=torch.bool)
         if (cleared := batch.mamba_clear_indices) is not None:
             pairs = (cleared[:, None] == running) & (stamps == 0)

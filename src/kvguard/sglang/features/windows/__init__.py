@@ -23,7 +23,7 @@ class GuardedWindows(FreesBySerial, SWAComponent):
         return int(self.tree_core.origins[node.id].serial)
 
     def _recover_from_incoming(self, *, node: Node, incoming_full: Any, cache_actions: Any, **_: Any) -> None:
-        """A node that gets its window back keeps its full pages, and with them its origin."""
+        """Give a node new window pages, but always keep its full pages, so that its origin stays right."""
         cache_actions.append(
             RecoverSWAWithLockedFull(node.id, node.component_data[FULL].value, incoming_full)
         )
@@ -48,7 +48,7 @@ def install(runtime: Runtime) -> None:
 
 
 def _slide(original: Hook, req: Req, *args: Any, **kwargs: Any) -> None:
-    """Free what has left a running request's window, as that request's."""
+    """Free the pages that have left a running request's window, under that request's serial."""
     if req.kvguard.claim is not None and req.kvguard.incident is None:
         with passing(FREER, req.kvguard.claim.serial):
             original(req, *args, **kwargs)

@@ -1,7 +1,7 @@
 """Page checks for sliding-window layers, whose slots are found through `full_to_swa_index_mapping`.
 
-A window page carries the tag of the full page that maps to it. The gate has vouched for that one, so
-equal tags prove the mapping.
+A window page carries the same tag as the full page that maps to it. The gate has already checked the full
+page, so if the two tags are equal, the mapping is right.
 """
 
 import torch
@@ -34,7 +34,8 @@ class WindowPool(AllocatorPool):
         self._mapping: torch.Tensor = outer.full_to_swa_index_mapping[:-1]
         if not self.checked:
             return
-        # SGLang's own would free whatever the mapping names, and stop the server at a page freed twice.
+        # SGLang's own methods would free whatever the mapping names, and stop the server if a page is freed
+        # twice.
         outer.free_swa = lambda slots: self._free_mapped((slots // size).unique())
         outer.free_swa_segment = lambda slots, start_pos: self._free_mapped(slots[::size] // size)
         outer.free_full = outer.full_attn_allocator.free
@@ -77,7 +78,9 @@ class WindowPool(AllocatorPool):
         self.cache.evict(EvictParams(swa_num_tokens=pages * self.allocator.page_size))
 
     def slots_of(self, node: int) -> torch.Tensor | None:
-        """These are what the mapping says, and not the node's copy, since a forward reads the mapping."""
+        """Return a node's window slots as the mapping has them, since a forward reads that and not the node's
+        copy.
+        """
         full = self.cache.tree_core.node(node).component_data[FULL].value
         if full is None or super().slots_of(node) is None:
             return None

@@ -23,7 +23,7 @@ def asked_for(req: Req) -> bool:
 
 
 def keep_computed(req: Req, rows: torch.Tensor) -> torch.Tensor | None:
-    """Return a decode server's rows with zeros for the prompt's, which the prefill server has."""
+    """On a decode server, zero the rows of the prompt's tokens, which only the prefill server computed."""
     if req.retraction_count:  # its KV was copied out, and back into other slots
         message = "The request was moved in memory, and its routed experts and indexer choices were lost."
         req.finished_reason = FINISH_ABORT(message, HTTPStatus.SERVICE_UNAVAILABLE)

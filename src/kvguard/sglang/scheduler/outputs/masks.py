@@ -23,7 +23,10 @@ def _materialize(original: Hook, reqs: list[Req], output: Any) -> None:
 
 
 def _handle_batch_output(original: Hook, manager: object, outputs: object) -> Any:
-    """A refused request may have lost its wish for a mask, and the HTTP process would stop at the gap."""
+    """Fill in an empty mask for each request that has none, or the HTTP process would stop.
+
+    A request that asked for a mask has none if the scheduler refused it.
+    """
     if masks := getattr(outputs, "output_token_sampling_mask", None):
         masks[:] = [SamplingMaskRows().take() if mask is None else mask for mask in masks]
     return original(manager, outputs)

@@ -1,4 +1,4 @@
-"""Before a request is queued: settle the options whose meaning would depend on the rest of its batch."""
+"""Before a request is queued, set or refuse the options whose effect would depend on its neighbours."""
 
 from typing import Any
 
@@ -27,13 +27,20 @@ def _objection(scheduler: Scheduler, req: Req) -> str | None:
 
 
 def _reads_outside_its_row(req: Req) -> bool:
-    """Positions are found before SGLang truncates a prompt, or puts one token in a refused one's place."""
+    """Whether a position to be scored lies beyond the prompt, and so in a neighbour's tokens.
+
+    That can happen because the positions are computed before SGLang truncates a prompt, or replaces a refused
+    one by a single token.
+    """
     positions = (*(req.token_indices_to_pool or ()), *(req.multi_item_delimiter_indices or ()))
     return not all(0 <= position < len(req.origin_input_ids) for position in positions)
 
 
 def _refuse(req: Req, objection: str) -> None:
-    """A refused request still runs, as a row of one token, so nothing of it may trouble a batch."""
+    """Refuse a request.
+
+    SGLang still runs it, as one token, so turn off each option that could affect a batch.
+    """
     if req.to_finish is None and not req.finished():
         req.set_finish_with_abort(objection)
     params = req.sampling_params
@@ -44,9 +51,10 @@ def _refuse(req: Req, objection: str) -> None:
 
 
 def _settle(scheduler: Scheduler, req: Req) -> None:
-    if not scheduler.is_generation:  # or SGLang ignores the `dimensions` of the whole batch
+    if not scheduler.is_generation:  # otherwise SGLang ignores the `dimensions` of the whole batch
         req.sampling_params.max_new_tokens = req.sampling_params.min_new_tokens = 0
-    if req.tokenizer is None:  # one row's `min_new_tokens` asks every row's tokenizer
+    # If one request has `min_new_tokens`, SGLang reads the tokenizer of every request in its batch.
+    if req.tokenizer is None:
         req.tokenizer = scheduler.tokenizer
     sampler.settle_temperature(req)
 

@@ -1,7 +1,7 @@
 """SGLang 0.5 counts a request's tokens for its penalties in a way that depends on its neighbours.
 
-Under overlap it counts the newest token that has reached the host. That is one step old, unless a neighbour's
-prefill came between. And a retraction forgets the counts.
+With overlap scheduling it counts the newest token that has reached the host. That token is usually one step
+old, but it is current if a neighbour's prefill ran in between. And after a retraction the counts are lost.
 """
 
 from collections.abc import Sequence

@@ -25,7 +25,10 @@ def _layout(req: Req) -> tuple[bool, bool]:
 
 
 def _add_one_req(original: Hook, adder: Any, req: Req, *args: Any, **kwargs: Any) -> Any:
-    """SGLang lays delimiters and token types over the batch as if every row had them. So all do, or none."""
+    """Batch a request only with others that also have, or also lack, delimiters and token types.
+
+    SGLang applies both to a batch as if every request in it had them.
+    """
     if adder.can_run_list and _layout(req) != _layout(adder.can_run_list[0]):
         return pkgutil.resolve_name(f"{_ADMISSION}:AddReqResult").OTHER
     return original(adder, req, *args, **kwargs)
@@ -34,7 +37,11 @@ def _add_one_req(original: Hook, adder: Any, req: Req, *args: Any, **kwargs: Any
 def _pool_hidden_states(
     original: Hook, pooling_type: Any, hidden_states: torch.Tensor, forward_batch: Any
 ) -> Any:
-    """SGLang's mean is a difference of running sums, which carry earlier rows' rounding and overflow."""
+    """Compute each request's mean from its own tokens alone.
+
+    SGLang takes differences of a running sum over the batch, which carries earlier requests' rounding errors
+    and overflows into later ones.
+    """
     if pooling_type.name != "MEAN":
         return original(pooling_type, hidden_states, forward_batch)
     # `unsafe` allows padding after the last row, and spares a wait for the device.

@@ -44,7 +44,7 @@ class _Processor(Protocol):
 class _States(NamedTuple):
     span: slice
     position: int
-    """Of the span's first token, in its request."""
+    """The position of the span's first token within its request."""
 
 
 @dataclass
@@ -130,7 +130,10 @@ def _add_prompt_logprobs(
 
 
 def _add_logprobs(original: Hook, processor: object, row: int, req: Req, *args: Any) -> Any:
-    """A request for no tokens has one sampled, and told of, only if a neighbour wants tokens."""
+    """Report no output logprobs for a request that asked for no tokens.
+
+    SGLang samples a token for such a request, and reports its logprob, only if a neighbour wants tokens.
+    """
     count = original(processor, row, req, *args)
     if req.is_prefill_only:
         req.logprob.output_token_logprobs_val.clear()
@@ -139,12 +142,17 @@ def _add_logprobs(original: Hook, processor: object, row: int, req: Req, *args: 
 
 
 def _append_states(_: Hook, __: object, *, req: Any, logits_output: _Output, store: bool, **___: Any) -> int:
-    """A reply holds one list for the prompt, then one state for each further token. `store`: this step's."""
+    """Add a prefill's hidden states to a reply.
+
+    A reply holds one list for the prompt, then one state for each further token. `store` says whether this
+    step's states go into the reply now. Otherwise a prompt's are kept until its last chunk.
+    """
     cut = logits_output.kvguard_states.get(req)
     if cut is None or not req.return_hidden_states:
         return 0
     states = logits_output.hidden_states[cut.span]
-    # With output, this is a decode step in a mixed batch, or the prefill after a retraction.
+    # If the request has output already, this is a decode step in a mixed batch, or the prefill after a
+    # retraction.
     if req.return_hidden_states == "last" or req.output_ids:
         if store:
             req.hidden_states.append(states[-1].tolist())
@@ -158,7 +166,10 @@ def _append_states(_: Hook, __: object, *, req: Any, logits_output: _Output, sto
 
 
 def _last_chunk_start(req: Req, cached: int, first_chunk: int) -> int:
-    """SGLang returns a prompt's last chunk. Return where that begins when no neighbour takes up room."""
+    """Return where a prompt's last chunk would begin if the request ran alone.
+
+    SGLang returns the hidden states of the last chunk only, and where chunks begin depends on the neighbours.
+    """
     chunk, computed = get_schedule().chunked_prefill_size or 0, len(req.origin_input_ids) - cached
     if chunk <= 0 or first_chunk == computed:
         return cached

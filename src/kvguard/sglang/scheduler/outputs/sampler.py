@@ -1,4 +1,4 @@
-"""SGLang samples a whole batch in one way. Each row must come out of it as it would alone."""
+"""SGLang chooses one way of sampling for a whole batch. Each request must get what it would get alone."""
 
 import math
 from typing import Any, Protocol
@@ -10,7 +10,8 @@ from kvguard.sglang import versions
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.protocols import Req
 
-# A logit of either sign stays finite under SGLang's lowest temperature, and decisive under this highest one.
+# A logit of up to this size stays finite when it is divided by SGLang's lowest temperature. Divided by this
+# highest temperature, it still outweighs every ordinary logit.
 _MAX_LOGIT = 1e30
 _MAX_TEMPERATURE = 1e20
 
@@ -25,14 +26,20 @@ class _SamplingInfo(Protocol):
 
 
 def settle_temperature(req: Req) -> None:
-    """A row that draws nothing has its logprobs divided by its temperature only if a neighbour draws."""
+    """Set the temperature to 1 for a request that does not sample at random, and cap it for the others.
+
+    SGLang applies the temperature to a greedy request's logprobs only if a neighbour samples at random.
+    """
     params = req.sampling_params
     draws = params.top_k != 1 and not req.is_prefill_only
     params.temperature = min(params.temperature, _MAX_TEMPERATURE) if draws else 1.0
 
 
 def _make_finite(logits: torch.Tensor) -> None:
-    """Give every row a distribution: one without stops the batch. With all tokens barred, the first wins."""
+    """Make each row of logits a valid distribution, since an invalid one stops the server.
+
+    If a request's options bar every token, it gets token 0.
+    """
     logits.nan_to_num_(nan=-_MAX_LOGIT, neginf=-math.inf).clamp_(max=_MAX_LOGIT)
     logits[:, 0].clamp_(min=-_MAX_LOGIT)
 
@@ -60,7 +67,7 @@ def _sample(
     **kwargs: Any,
 ) -> Any:
     draws = not (info.facts.all_greedy if versions.IS_1_0 else info.is_all_greedy)
-    # The model's own logits can overflow too, and of the backends only torch's raises at that.
+    # The model's own logits can overflow too. Only the PyTorch sampling backend raises an error then.
     if _is_shaped(info) or (draws and get_exec().kernel.sampling_backend == "pytorch"):
         _make_finite(output.next_token_logits)
     if (
@@ -70,7 +77,8 @@ def _sample(
         and not sampler.enable_deterministic
         and kwargs.get("logprob_logits") is None
     ):
-        # Otherwise they are logs of probabilities, which underflow where a greedy batch's logprobs do not.
+        # Without this, SGLang takes the log of the probabilities. Small ones underflow, which they do not in
+        # an all-greedy batch, so a request's logprobs would depend on its neighbours.
         kwargs["logprob_logits"] = output.next_token_logits.clone()
     return original(
         sampler, output, info, return_logprob, top_logprobs_nums, token_ids_logprobs, *args, **kwargs
