@@ -50,7 +50,7 @@ def _send(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -
                 Transfer(req), manifest_field(scheduler.disagg_metadata_buffers, req.metadata_buffer_index)
             )
         original(scheduler, req, *args, **kwargs)
-    elif last:  # after an earlier chunk, the request is ended when its next result is processed
+    elif last:  # if this is not the last chunk, the request is ended with its next result
         req.disagg_kv_sender.abort()
 
 

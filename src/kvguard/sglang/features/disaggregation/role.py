@@ -66,9 +66,7 @@ class Role(Feature):
         return self.holds.reqs()
 
     def screen(self, req: Req) -> None:
-        """Abort a new request whose bootstrap fields or options are refused, before SGLang connects to
-        anything.
-        """
+        """Abort a new request that may not be served, before SGLang connects to anything for it."""
         if not utils.is_aborted(req) and (objection := self._objection(req)):
             utils.prepare_abort(req, objection, HTTPStatus.BAD_REQUEST)
 
