@@ -24,7 +24,6 @@ class Body:
         self._blocks = list(_blocks(code))
         self._named = {block.co_name: block for block in self._blocks}  # the last definition counts
         self._classes: dict[str, Self | None] = {}
-        self._attributes: dict[int, set[str]] = {}
 
     def inner_class(self, name: str) -> Self | None:
         if name not in self._classes:
@@ -43,8 +42,8 @@ class Body:
         """Say if this is a function, a class, a variable, a field, or an attribute that a method sets."""
         return (
             name in self._named
-            or any(name in self._set_on_self(block) for block in self._blocks if name in block.co_names)
             or name in self._variables
+            or any(name in _set_on_self(block) for block in self._blocks if name in block.co_names)
         )
 
     def uses(self, name: str) -> bool:
@@ -65,28 +64,19 @@ class Body:
 
     @functools.cached_property
     def _variables(self) -> set[str]:
+        code, block = self._code, None
         names: set[str] = set()
-        block = None
-        for before, step in _pairs(self._code):
-            if step.opname in ("STORE_NAME", "STORE_GLOBAL"):
-                names.add(step.argval)
-            elif before.opname == "LOAD_NAME" and before.argval == "__annotations__":
-                names.add(step.argval)  # a field without a default
-            if isinstance(step.argval, CodeType):
-                block = step.argval
-            elif step.argval == "__annotate_func__" and block is not None:  # the same, from Python 3.14 on
-                names.update(name for name in block.co_consts if isinstance(name, str))
+        for (before, loaded), (operation, index) in itertools.pairwise(_instructions(code)):
+            if operation in ("STORE_NAME", "STORE_GLOBAL"):
+                names.add(code.co_names[index])
+                if code.co_names[index] == "__annotate_func__" and block:  # the fields, from Python 3.14 on
+                    names.update(name for name in block.co_consts if isinstance(name, str))
+            elif operation == "LOAD_CONST":
+                if isinstance(constant := code.co_consts[index], CodeType):
+                    block = constant
+                elif before == "LOAD_NAME" and code.co_names[loaded] == "__annotations__":
+                    names.add(constant)  # a field, which need not have a default
         return names
-
-    def _set_on_self(self, method: CodeType) -> set[str]:
-        if id(method) not in self._attributes:
-            self._attributes[id(method)] = {
-                step.argval
-                for before, step in _pairs(method)
-                # From Python 3.13 on, one instruction may load both the value and `self`.
-                if step.opname == "STORE_ATTR" and before.argrepr.split(", ")[-1] == "self"
-            }
-        return self._attributes[id(method)]
 
 
 def body_of(owner: str) -> Body | None:
@@ -114,6 +104,20 @@ def module_code(module: str) -> CodeType | None:
     return None
 
 
+@functools.cache
+def _set_on_self(method: CodeType) -> set[str]:
+    if method.co_varnames[:1] != ("self",):
+        return set()
+    names = set()
+    for (before, local), (operation, index) in itertools.pairwise(_instructions(method)):
+        if operation == "STORE_ATTR" and ("LOAD_FAST" in before or before == "LOAD_DEREF"):
+            # From Python 3.13 on, an instruction may name two locals, in four bits each.
+            is_self = (local & 15 if before.count("FAST") == 2 else local) == 0
+            if is_self:
+                names.add(method.co_names[index])
+    return names
+
+
 def _is_function(code: CodeType) -> bool:
     return bool(code.co_flags & inspect.CO_OPTIMIZED)
 
@@ -128,5 +132,12 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
         yield from _nested(block)
 
 
-def _pairs(code: CodeType) -> Iterator[tuple[dis.Instruction, dis.Instruction]]:
-    return itertools.pairwise(step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+def _instructions(code: CodeType) -> Iterator[tuple[str, int]]:
+    """Yield each operation with its argument. `dis.get_instructions` would double the time of the check."""
+    high, raw = 0, code.co_code
+    for opcode, argument in zip(raw[::2], raw[1::2], strict=True):
+        if opcode == dis.EXTENDED_ARG:
+            high = (high | argument) << 8
+        elif (operation := dis.opname[opcode]) != "CACHE":
+            yield operation, high | argument
+            high = 0

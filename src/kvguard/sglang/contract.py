@@ -5,7 +5,7 @@ outlive the method that ran. `name(keyword)` adds the keyword arguments that kvg
 `name@1.0` or `name@0.5` is for one version of SGLang. What is hooked or overridden must also be called from
 one of the modules listed here, since SGLang may keep an old name for its users and call the new one itself.
 
-tests/server/test_contract.py compares this list with kvguard's source, and says what to add or remove.
+tests/server/test_contract_is_complete.py compares this list with the source, and says what to add or remove.
 SGLang's server arguments are listed in `flags`, and the fields that a client may send in `http.fields`.
 """
 
@@ -62,6 +62,7 @@ class Owner:
 _REQ = "managers.req" if IS_1_0 else "managers.schedule_batch"
 _REQ_TYPES = "managers.req_types" if IS_1_0 else "managers.schedule_batch"
 _ADDER = "managers.scheduler_components.prefill_admission" if IS_1_0 else "managers.schedule_policy"
+_FORWARD_MODE = "model_executor.forward_mode" if IS_1_0 else "model_executor.forward_batch_info"
 
 _HTTP_PROCESS = (
     Owner(
@@ -349,7 +350,8 @@ _HYBRIDS = (
 _SPECULATION = (
     Owner(
         "mem_cache.allocation",
-        hooks="alloc_for_spec_decode(batch cur_kv_lens_cpu nxt_kv_lens nxt_kv_lens_cpu num_needed_tokens)",
+        hooks="""alloc_for_spec_decode(batch cur_kv_lens_cpu nxt_kv_lens nxt_kv_lens_cpu num_needed_tokens)
+            assign_req_to_token_pool_func""",
     ),
     Owner("speculative.eagle_utils", mentions="alloc_for_spec_decode"),
     Owner("speculative.base_spec_worker:BaseSpecWorker", reads="_draft_model_runners"),
@@ -427,9 +429,119 @@ _FUSED_ATTENTION = (
     Owner("models.gemma4_causal:Gemma4Attention", reads="is_kv_shared_layer"),
 )
 
+# The other members of the protocols that describe SGLang's objects. Renamed, one would raise in mid-request.
+_PROTOCOLS = (
+    Owner(
+        "configs.model_config:ModelConfig",
+        reads="""vocab_size context_len is_image_understandable_model is_audio_understandable_model
+            is_encoder_decoder""",
+    ),
+    Owner("layers.logits_processor:LogitsProcessorOutput", reads="input_token_logprobs hidden_states"),
+    Owner(
+        "managers.io_struct:EmbeddingReqInput",
+        reads="text input_ids image_data video_data audio_data lora_path is_single batch_size",
+    ),
+    Owner("managers.io_struct:GenerateReqInput", reads="text input_ids lora_path is_single batch_size"),
+    Owner("managers.io_struct:OpenSessionReqInput", reads="capacity_of_str_len streaming timeout"),
+    Owner("managers.io_struct:SessionParams", reads="offset drop_previous_output"),
+    Owner(
+        "managers.io_struct:TokenizedGenerateReqInput",
+        reads="input_ids sampling_params logprob_start_len top_logprobs_num token_ids_logprob",
+    ),
+    Owner(f"{_REQ_TYPES}:FINISH_ABORT", reads="to_json"),
+    Owner(
+        f"{_REQ_TYPES}:MultimodalDataItem",
+        reads="modality identity hash feature model_specific_data offsets set_pad_value set_identity",
+    ),
+    Owner(f"{_REQ_TYPES}:MultimodalProcessorOutput", reads="mrope_positions build_padded_input_ids"),
+    Owner("managers.schedule_batch:NextBatchPlan", reads="running_batch batch_to_run"),
+    Owner(
+        f"{_REQ}:Req",
+        reads="""sampling_params rid kv origin_input_ids output_ids seqlen prefix_len extend_len extend_end
+            last_node cache_request_handle is_retracted retracted_stain retraction_count
+            is_prefill_only beam_group grammar extra_key lora_id multimodal_inputs input_embeds
+            positional_embed_overrides output_ids_through_stop return_logprob logprob bootstrap_host
+            bootstrap_port bootstrap_room finished set_finish_with_abort inflight_steps@1.0""",
+    ),
+    Owner(
+        f"{_REQ}:ReqKvInfo",
+        reads="""req_pool_idx cache_protected_len kv_allocated_len holds_kv mamba_pool_idx
+            mamba_ping_pong_track_buffer""",
+    ),
+    Owner(
+        "managers.schedule_batch:ScheduleBatch",
+        reads="""reqs decoding_reqs forward_mode forward_iter device model_config spec_algorithm
+            req_pool_indices seq_lens seq_lens_cpu out_cache_loc prefix_lens extend_lens
+            is_prefill_only return_logprob return_hidden_states mamba_track_indices
+            mamba_clear_indices mamba_cow_src_indices mamba_cow_dst_indices is_empty
+            new_tokens_required_next_decode filter_batch release_req@0.5""",
+    ),
+    Owner(
+        "managers.scheduler:Scheduler",
+        reads="""token_to_kv_pool_allocator tree_cache waiting_queue chunked_req forward_ct page_size
+            truncation_align_size chunked_prefill_size max_running_requests max_req_input_len
+            is_generation enable_hierarchical_cache tokenizer grammar_manager dp_tp_cpu_group
+            new_token_ratio_tracker ipc_channels collect_inflight_reqs abort_request
+            init_req_max_new_tokens get_num_allocatable_reqs request_retirer@1.0""",
+    ),
+    Owner("managers.tokenizer_manager:ReqState", reads="dispatched"),
+    Owner(
+        "managers.tokenizer_manager:TokenizerManager",
+        reads="""model_config served_model_name is_generation allow_auto_truncate disaggregation_mode
+            lora_ref_cache rid_to_state asyncio_tasks""",
+    ),
+    Owner(
+        "managers.utils:GenerationBatchResult",
+        reads="logits_output extend_input_len_per_req extend_logprob_start_len_per_req",
+    ),
+    Owner(
+        "mem_cache.allocator.base:BaseTokenToKVPoolAllocator",
+        reads="size_full page_size get_kvcache available_size create_prefill_budget",
+    ),
+    Owner(
+        "mem_cache.allocator.swa:SWATokenToKVPoolAllocator", reads="full_attn_allocator swa_attn_allocator"
+    ),
+    Owner(
+        "mem_cache.cache_init_params:CacheInitParams",
+        reads="req_to_token_pool decoder_swa_bounded_replay swa_gates_prefix_match",
+    ),
+    Owner("mem_cache.memory_pool:ReqToTokenPool", reads="req_to_token"),
+    Owner("mem_cache.radix_cache:RadixKey", reads="token_ids extra_key is_bigram limit child_key"),
+    Owner(
+        "mem_cache.registry:TreeCacheBuildContext",
+        reads="""params server_args model_config is_hybrid_swa is_hybrid_ssm disable_radix_cache
+            enable_hierarchical_cache""",
+    ),
+    Owner(
+        "mem_cache.unified_cache.components.base:ComponentData",
+        reads="value host_value lock_ref host_lock_ref",
+    ),
+    Owner(
+        "mem_cache.unified_cache.unified_tree_core:UnifiedTreeNode",
+        reads="id parent children component_data evicted write_through_pending_id load_back_pending_id",
+    ),
+    Owner("mem_cache.unified_radix_cache:UnifiedRadixCache", reads="lock unlock"),
+    Owner(f"{_FORWARD_MODE}:ForwardMode", reads="is_idle is_decode is_extend is_extend_without_speculative"),
+    Owner(
+        "sampling.sampling_batch_info:SamplingBatchInfo",
+        reads="logit_bias grammars acc_additive_penalties@0.5 penalizer_orchestrator@0.5 penalties@1.0",
+    ),
+    Owner("sampling.sampling_params:SamplingParams", reads="ignore_eos top_k"),
+    Owner(
+        "session.session_controller:Session", reads="session_id timeout req_nodes@0.5 is_timed_out turns@1.0"
+    ),
+    Owner("session.session_controller:SessionController", reads="get"),
+    Owner("model_executor.model_runner:ModelRunner", reads="req_to_token_pool"),
+    Owner(
+        "managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor",
+        reads="is_generation",
+    ),
+    Owner("managers.scheduler_components.request_retirer:RequestRetirer", reads="retract@1.0"),
+)
+
 GUARD = (
     *(*_HTTP_PROCESS, *_MESSAGES, *_MEDIA, *_SCHEDULER, *_OUTPUTS, *_GRAMMARS, *_TREE, *_POOLS),
-    *(*_HYBRIDS, *_SPECULATION, *_HICACHE, *_DISAGGREGATION, *_FUSED_ATTENTION),
+    *(*_HYBRIDS, *_SPECULATION, *_HICACHE, *_DISAGGREGATION, *_FUSED_ATTENTION, *_PROTOCOLS),
 )
 """Verified in every guarded server, whichever features it uses."""
 
