@@ -70,7 +70,7 @@ class TieredHarness(Harness):
         self.between_steps()
 
     def prefetch(self, req) -> None:
-        self.cache.expect_prefetch(req)
+        self.cache.asking[req.cache_request_handle] = req
         tokens = req.origin_input_ids
         self.cache.prefetch_from_storage(
             *(req.cache_request_handle, self.cache.root_node.id, tokens),
@@ -234,6 +234,19 @@ def test_the_host_copy_of_a_stale_node_is_zeroed(start):
     assert host_census(harness.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
 
 
+def test_a_public_prefix_whose_host_copy_is_wrong_is_computed_again(start):
+    harness = start(storage=None, public=[PROMPT[:8]])
+    [node] = harness.cache.root_node.children.values()
+    if IS_1_0:
+        harness.cache.flush_pending_backups()
+    node.component_data[0].host_value += 5 * PAGE
+    harness.drain()
+    assert harness.guard.incidents.counts["stale_entry"] == 1
+    assert not harness.cache.pins.ready
+    harness.between_steps()
+    assert harness.serve(ACME, PROMPT) == 8
+
+
 @pytest.mark.parametrize("state", ["ongoing_write_through", *(["queued_backups"] if IS_1_0 else [])])
 def test_a_purge_during_a_backup_keeps_it_from_storage(start, stored, state):
     harness = start()
@@ -366,6 +379,13 @@ def test_no_other_way_leads_to_a_backend(start):
     assert start(storage=None).cache.attach_storage_backend("file")[0] is False
     with pytest.raises(AttributeError, match="batch_set_v2"):
         start().cache.cache_controller.storage_backend.batch_set_v2([])
+
+
+def test_a_pool_that_copies_would_leave_behind_is_refused(start):
+    harness = start(storage=None)
+    harness.runtime.pools[0].copyable = False
+    with pytest.raises(UnguardedError, match="cannot follow HiCache's copies of MHATokenToKVPool"):
+        hicache.install(harness.runtime, MODEL.get)
 
 
 def test_a_second_or_unknown_host_pool_is_refused(start):

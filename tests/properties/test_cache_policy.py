@@ -1,6 +1,7 @@
 """Public prefixes, reservations, caps, expiry and purge, on SGLang's real radix cache."""
 
 import random
+import types
 
 import pytest
 
@@ -8,8 +9,11 @@ from kvguard.testing.census import census
 from kvguard.testing.oracle import OracleHarness
 
 # isort: split
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+
 from kvguard.errors import PolicyError
 from kvguard.policy import CacheSettings
+from kvguard.sglang import versions
 
 PUBLIC = list(range(100, 116))
 
@@ -60,6 +64,23 @@ def test_public_prefixes_survive_floods_and_come_back_after_a_flush(policy):
     assert harness.serve(policy.namespace("globex"), [*PUBLIC, 1]) == 0  # a tenant never makes them public
     harness.between_steps()
     assert harness.serve(policy.namespace("left"), [*PUBLIC, 1]) == 16
+
+
+def test_a_reservation_is_counted_rightly_when_the_pins_go_under_a_running_request(policy):
+    harness = OracleHarness(policy, public=[PUBLIC])
+    req = harness.request(policy.namespace("reserving"), PUBLIC + tokens(1, 8))
+    harness.gate(req, harness.prefill(req))
+    harness.checkpoint(req)
+    assert harness.cache.shares.held_back == 0
+    harness.cache.pins.unpin()
+    harness.finish(req)
+    assert harness.cache.shares.held_back == 8
+
+
+def test_sglang_takes_our_request_for_room_in_the_window_pool():
+    allocator = types.SimpleNamespace(target_window_pool=lambda: "window")
+    params = EvictParams(**versions.window_demand(allocator, 8))
+    assert (params.window_num_tokens["window"] if versions.IS_1_0 else params.swa_num_tokens) == 8
 
 
 def test_eviction_stops_at_the_reservation_even_inside_a_node(policy):

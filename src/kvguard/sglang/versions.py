@@ -75,6 +75,15 @@ def one_pool_tree() -> dict[str, Any]:
     return {"tree_components": (BASE_COMPONENT_TYPE,)}
 
 
+def window_demand(allocator: Any, tokens: int) -> dict[str, Any]:
+    """Return the arguments of `EvictParams` that ask for room in the sliding-window pool."""
+    return (
+        {"window_num_tokens": {allocator.target_window_pool(): tokens}}
+        if IS_1_0
+        else {"swa_num_tokens": tokens}
+    )
+
+
 def finished_by_length(length: int) -> Any:
     home = "req_types" if IS_1_0 else "schedule_batch"
     return pkgutil.resolve_name(f"sglang.srt.managers.{home}:FINISH_LENGTH")(length)

@@ -1,7 +1,7 @@
 """SGLang's Python tree core, extended to record who owns each node."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from sglang.srt.mem_cache.evict_policy import LRUStrategy
@@ -15,6 +15,7 @@ from kvguard.errors import UnguardedError
 from kvguard.pages.engine import Entry
 from kvguard.pages.ledger import Run
 from kvguard.policy import Namespace
+from kvguard.sglang.hooks import Hook
 from kvguard.sglang.protocols import Node
 from kvguard.sglang.scopes import INSERTER, Inserter
 from kvguard_kernels.tags import seal
@@ -91,16 +92,22 @@ class GuardedTreeCore(UnifiedTreeCore):
             start += len(node.key)
         return start
 
+    def path(self, node_id: int) -> Iterator[Node]:
+        """Yield a node and those above it, without the root."""
+        node = self.node(node_id)
+        while node is not self.root_node:
+            yield node
+            node = node.parent
+
     def namespaces(self) -> list[Namespace]:
         return [origin.namespace for origin in self.origins.values()]
 
     def seal_of(self, node_id: int, length: int) -> int:
         """Return the seal of the path that ends with this node, `length` tokens from the root."""
-        total, node = 0, self.node(node_id)
-        while node is not self.root_node:
-            start = length - len(node.key)
-            total += seal(self.origins[node.id].serial, start, length)
-            node, length = node.parent, start
+        total = 0
+        for node in self.path(node_id):
+            total += seal(self.origins[node.id].serial, length - len(node.key), length)
+            length -= len(node.key)
         return total
 
     def walk(self, top: Node) -> Iterator[tuple[Node, int]]:
@@ -123,15 +130,8 @@ class GuardedTreeCore(UnifiedTreeCore):
         self.condemned.update(node for node, _ in self.walk(top))
 
     def recount(self) -> None:
-        self.shares.recount(
-            {
-                share: sum(
-                    len(n.key) for n in share.nodes if n.component_data[FULL].lock_ref and not n.evicted
-                )
-                for share in self.shares.resident.values()
-                if share.reserved
-            }
-        )
+        reserved = (share for share in self.shares.resident.values() if share.reserved)
+        self.shares.recount({share: _locked_tokens(share.nodes) for share in reserved})
 
     def record(self, node: Node, namespace: Namespace, serial: int) -> Share:
         """Set a node's origin."""
@@ -198,23 +198,21 @@ class GuardedTreeCore(UnifiedTreeCore):
         return freed
 
     def inc_lock_ref(self, node_id: int, *args: Any, **kwargs: Any) -> Any:
-        before = self.component_protected_size_[FULL]
-        result = super().inc_lock_ref(node_id, *args, **kwargs)
-        self._count_locked(node_id, before)
-        return result
+        return self._count_locks(super().inc_lock_ref, node_id, *args, **kwargs)
 
     def dec_lock_ref(self, node_id: int, *args: Any, **kwargs: Any) -> Any:
-        before = self.component_protected_size_[FULL]
-        result = super().dec_lock_ref(node_id, *args, **kwargs)
-        self._count_locked(node_id, before)
-        return result
+        return self._count_locks(super().dec_lock_ref, node_id, *args, **kwargs)
 
-    def _count_locked(self, node_id: int, before: int) -> None:
-        # A path belongs to one share, except for its public nodes. Those are always locked, so they do not
-        # change the protected size.
+    def _count_locks(self, change: Hook, node_id: int, *args: Any, **kwargs: Any) -> Any:
+        """A reserved share counts its own locked nodes, and not the public ones that its path begins with."""
         origin = self.origins.get(node_id)
-        if origin is not None and origin.share.reserved:
-            self.shares.count(origin.share, 0, self.component_protected_size_[FULL] - before)
+        if origin is None or not origin.share.reserved:
+            return change(node_id, *args, **kwargs)
+        own = [node for node in self.path(node_id) if node in origin.share.nodes]
+        before = _locked_tokens(own)
+        result = change(node_id, *args, **kwargs)
+        self.shares.count(origin.share, 0, _locked_tokens(own) - before)
+        return result
 
     def evict_device_start(self, component_type: int, request_cnt: int) -> None:
         if component_type == FULL:
@@ -234,3 +232,7 @@ class GuardedTreeCore(UnifiedTreeCore):
             del self._eviction
         else:
             super().evict_device_end(component_type)
+
+
+def _locked_tokens(nodes: Iterable[Node]) -> int:
+    return sum(len(node.key) for node in nodes if node.component_data[FULL].lock_ref and not node.evicted)

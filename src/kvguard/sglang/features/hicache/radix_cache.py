@@ -5,7 +5,6 @@ A copy to the host is confirmed before its node can leave the device or reach st
 
 from array import array
 from typing import Any
-from weakref import WeakValueDictionary
 
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
@@ -24,7 +23,8 @@ class TieredRadixCache(GuardedRadixCache):
     CORE = "kvguard_hicache", TieredTreeCore
 
     def __init__(self, params: Any, public: PublicPrefixes, guard: PageGuard | None) -> None:
-        self._reqs_by_handle: WeakValueDictionary[object, Req] = WeakValueDictionary()
+        self.asking: dict[object, Req] = {}
+        """The requests that the scheduler is looking in storage for, by the handle that SGLang passes on."""
         self._queued_after: dict[int, int] = {}
         self._copied: list[Node] = []
         super().__init__(params, public, guard)
@@ -86,9 +86,6 @@ class TieredRadixCache(GuardedRadixCache):
         sound = core.tiers.load_back.check_source(entries[::-1]) and last not in core.condemned
         return sound and bool(super().load_back(node_id, *args, **kwargs))
 
-    def expect_prefetch(self, req: Req) -> None:
-        self._reqs_by_handle[req.cache_request_handle] = req
-
     def prefetch_from_storage(
         self,
         request: object,
@@ -98,7 +95,7 @@ class TieredRadixCache(GuardedRadixCache):
         matched_prefix_tokens: "array[int]",
         **kwargs: Any,
     ) -> Any:
-        if (req := self._reqs_by_handle.pop(request, None)) is None:
+        if (req := self.asking.get(request)) is None:
             raise UnguardedError("a storage prefetch came from outside a request's admission")
         public_len, matched = req.kvguard.public_len, len(matched_prefix_tokens)
         # Only the warm-up makes public nodes.

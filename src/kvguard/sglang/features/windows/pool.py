@@ -17,6 +17,7 @@ from kvguard.sglang.pools import layouts
 from kvguard.sglang.pools.allocator import AllocatorPool
 from kvguard.sglang.runtime import Runtime
 from kvguard.sglang.scopes import FREER
+from kvguard.sglang.versions import window_demand
 from kvguard_kernels.tags import POSITION_BITS, Kind
 from kvguard_kernels.untag import ANY_SERIAL
 
@@ -75,7 +76,8 @@ class WindowPool(AllocatorPool):
         return Verdict.of(torch.zeros_like(ends).scatter_reduce_(0, request, fault, "amax"))
 
     def make_room(self, pages: int) -> None:
-        self.cache.evict(EvictParams(swa_num_tokens=pages * self.allocator.page_size))
+        outer = self.cache.token_to_kv_pool_allocator
+        self.cache.evict(EvictParams(**window_demand(outer, pages * outer.page_size)))
 
     def slots_of(self, node: int) -> torch.Tensor | None:
         """Return a node's window slots as the mapping has them, since a forward reads that and not the node's
