@@ -34,8 +34,8 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs/support.md: src/kvguard/sglang/flags/features.py src/kvguard/sglang/flags/support.py | .venv/installed
-	$(BIN)/python -m kvguard.sglang.flags.support > $@
+docs/support.md: $(wildcard src/kvguard/sglang/flags/*.py) | .venv/installed
+	$(BIN)/python -m kvguard.sglang.flags.support > $@.new && mv $@.new $@
 
 # Pins what is installed now.
 constraints:

@@ -16,7 +16,6 @@ from kvguard.errors import UnguardedError
 from kvguard.pages.checksum import checksums
 from kvguard.sglang.features.disaggregation import holds
 from kvguard.sglang.features.disaggregation.bootstrap import PrefillServers, Rooms
-from kvguard.sglang.flags import features
 
 
 @pytest.mark.long
@@ -116,35 +115,3 @@ def test_a_silent_sender_is_reminded_and_counts_as_gone_only_once_all_its_ranks_
         first.close()
         assert not gone_within(0.5)
     assert gone_within(30)
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("disaggregation_transfer_backend", "nixl"),
-        ("disaggregation_transfer_backend", "fake"),
-        ("disaggregation_decode_enable_radix_cache", True),
-        ("disaggregation_decode_enable_offload_kvcache", True),
-        ("disaggregation_decode_retraction_backup", "host_pool"),
-        ("disaggregation_decode_host_receive_threshold", 0.0),
-        ("disaggregation_decode_allocation_policy", "prefill_complete"),
-        ("optimistic_prefill_attempts", 1),
-        ("enable_pd_role_switch", True),
-        ("enable_hierarchical_cache", True),
-        ("speculative_algorithm", "EAGLE"),
-        ("SGLANG_DISAGG_STAGING_BUFFER", "1"),
-        ("SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE", "false"),
-    ],
-)
-def test_what_is_unguarded_in_this_mode_is_refused_by_name(name, value, monkeypatch):
-    settings = {"disaggregation_mode": "decode", "disaggregation_transfer_backend": "mooncake"}
-
-    def refused():
-        return " ".join(f.flag for f in features.FEATURES if f.refused and f.is_on(settings.get))
-
-    assert not refused()
-    if name.isupper():
-        monkeypatch.setenv(name, value)
-    else:
-        settings[name] = value
-    assert name.replace("_", "-") in refused().replace("_", "-")

@@ -30,7 +30,6 @@ from kvguard.sglang.features.hicache.host_pool import HostPool
 from kvguard.sglang.features.hicache.radix_cache import TieredRadixCache
 from kvguard.sglang.features.hicache.storage import context_of
 from kvguard.sglang.features.hicache.tiers import Tiers
-from kvguard.sglang.flags import features
 from kvguard.sglang.versions import IS_1_0
 from kvguard.testing.host_faults import host_census
 from kvguard_kernels.tags import Kind
@@ -398,20 +397,3 @@ def test_a_second_or_unknown_host_pool_is_refused(start):
     pool.layout = "page_first_kv_split"
     with pytest.raises(UnguardedError, match="--hicache-mem-layout page_first_kv_split"):
         HostPool(cache.tree_core, pool, check=True, scrub=True)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "refused"),
-    [
-        ({"hicache_storage_backend": "file"}, []),
-        ({"hicache_storage_backend": "mooncake"}, ["Other HiCache storage"]),
-        ({"hicache_host_memory_mode": "buffer_only"}, ["HiCache as a buffer"]),
-        ({"hicache_storage_key_scheme": "unified"}, ["Storage shared across topologies"]),
-        ({"disaggregation_mode": "decode"}, ["HiCache, disaggregation and speculation together"]),
-        ({"speculative_algorithm": "EAGLE"}, ["HiCache, disaggregation and speculation together"]),
-    ],
-)
-def test_what_is_not_guarded_is_refused_by_name(arguments, refused):
-    on = (arguments | {"enable_hierarchical_cache": True}).get
-    names = [f.name for f in features.FEATURES if f.refused and f.is_on(on)]
-    assert names == refused

@@ -50,6 +50,7 @@ def _init_scheduler(original: Hook, scheduler: Any, server_args: Any, *args: Any
     """Again in each scheduler, which some launchers start without the check above."""
     check(server_args)
     original(scheduler, server_args, *args, **kwargs)
+    features.check(server_args)  # SGLang settles some arguments only while it loads the model
     versions.check_scheduler(scheduler)
 
 

@@ -1,14 +1,19 @@
-"""Prints docs/support.md from the table of features."""
+"""Prints docs/support.md from the tables."""
 
-from kvguard.sglang.flags.features import FEATURES, MODELS
+import re
 
-_PAGE = """# Support
+from kvguard.sglang.flags.conditions import When, flag_of
+from kvguard.sglang.flags.features import REVIEWED
+from kvguard.sglang.flags.guarded import FEATURES, GUARDED, MODELS
+from kvguard.sglang.flags.harmless import HARMLESS
+from kvguard.sglang.flags.refused import REFUSALS, Refusal
+
+_PAGE = """\
+# Support
 
 kvguard is tested with SGLang 0.5.23 and 1.0.1, and refuses any other version. To run one anyway, pass
-`make test-all` with it, then set `KVGUARD_ALLOW_UNTESTED_SGLANG` to its exact number. On 1.0.1, CI runs the
-quick tests of the server, the front and the properties, and HiCache's races and stored format. The tests of
-the other deployments and of fused attention pass there too, with `PYTHONPATH=$PWD/.venv/sglang-1.0.1`, but
-CI has no time for them.
+`make test-all` with it, then set `KVGUARD_ALLOW_UNTESTED_SGLANG` to its exact number.
+[CONTRIBUTING.md](../CONTRIBUTING.md) says which tests run on each version.
 
 Every test below ran on a CPU, on tiny random models. None ran on a GPU, so none covers CUDA graphs or the
 FlashAttention and FlashInfer backends. [Disaggregation](disaggregation.md) and [HiCache](hicache.md) have
@@ -28,21 +33,77 @@ in the status say so. Hybrids cannot have reservations. Public prefixes cannot b
 
 | Feature | Flag | Tested with |
 |---|---|---|
-{guarded}
+{features}
 
 ## Refused at start
 
-| Feature | Flag | Why |
-|---|---|---|
-{refused}"""
+The error has a line for each obstacle: what you passed, the feature, the reason and the remedy. If SGLang
+derived the setting from another flag or from the model, the line says so.
+
+| Feature | Flag | Why | Remedy |
+|---|---|---|---|
+{refusals}
+
+## How flags are classified
+
+Every server argument of both versions is refused, guarded or harmless, and a test fails on one that is none
+of these. A model made the classification from SGLang's help texts and, where an argument could touch a
+guarantee, from its source. Most accepted arguments have never run under kvguard: [Guarded](#guarded) lists
+those that have.
+
+kvguard checks the values that SGLang has resolved, so aliases, `--config` files and `Engine`'s keywords are
+covered. It checks before any model is loaded, and again in each scheduler before it serves. Of SGLang's
+environment variables, it checks only those above.
+
+[The guarded arguments](../src/kvguard/sglang/flags/guarded.py) are grouped by their guard:
+
+{guarded}
+
+[The harmless arguments](../src/kvguard/sglang/flags/harmless.py) are grouped by the reason:
+
+{harmless}
+
+## Unknown flags and values
+
+A later SGLang or a plugin can add an argument. If you or SGLang set it to anything but its default, the start
+stops. So does an unlisted value of [an argument whose values matter](../src/kvguard/sglang/flags/choices.py),
+such as a new attention backend or schedule policy. `KVGUARD_ALLOW_UNTESTED_SGLANG` lifts neither check. A new
+feature that is on by default is not noticed.
+
+If you have read what the argument or value does, and it breaks no
+[guarantee](../threat_model/README.md#guarantees), name it:
+
+```sh
+export {reviewed}=enable_new_kernel,attention_backend=new_backend
+```
+
+The server then logs a warning for each. Nothing in the table of refusals can be allowed this way."""
 
 
 def as_markdown() -> str:
     return _PAGE.format(
         models="\n".join(f"| {kind} | {tested} |" for kind, tested in MODELS.items()),
-        guarded="\n".join(f"| {f.name} | `{f.flag}` | {f.tested} |" for f in FEATURES if not f.refused),
-        refused="\n".join(f"| {f.name} | `{f.flag}` | {f.refused} |" for f in FEATURES if f.refused),
+        features="\n".join(f"| {f.name} | {_flags(f.when)} | {f.tested} |" for f in FEATURES),
+        refusals="\n".join(map(_row, REFUSALS)),
+        guarded=_groups(GUARDED),
+        harmless=_groups(HARMLESS),
+        reviewed=REVIEWED,
     )
+
+
+def _flags(conditions: tuple[When, ...]) -> str:
+    return ", ".join(f"`{flag_of(when.name)}` {when.qualifier}".strip() for when in conditions)
+
+
+def _row(refusal: Refusal) -> str:
+    flags = _flags(refusal.when) + (f"; with {_flags(refusal.only_with)}" if refusal.only_with else "")
+    remedy = re.sub(r"--[\w-]+", r"`\g<0>`", refusal.remedy)
+    return f"| {refusal.name} | {flags} | {refusal.why} | {remedy} |"
+
+
+def _groups(groups: dict[str, str]) -> str:
+    rows = (f"| `{names.split()[0]}` | {len(names.split())} | {why} |" for why, names in groups.items())
+    return "\n".join(("| Example | Arguments | Why they are accepted |", "|---|---|---|", *rows))
 
 
 if __name__ == "__main__":

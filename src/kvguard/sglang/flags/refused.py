@@ -1,0 +1,264 @@
+"""The features that stop the start, each with its reason and its remedy."""
+
+from dataclasses import dataclass
+
+from kvguard.sglang.flags.conditions import When, above_one, any_set, not_accepted, one_of, other_than
+
+
+@dataclass(frozen=True)
+class Refusal:
+    name: str
+    when: tuple[When, ...]
+    """The feature is on if any of these holds."""
+    why: str
+    remedy: str = "Remove it"
+    only_with: tuple[When, ...] = ()
+    """If there are any, one of these must hold as well."""
+
+
+def _names_key_header(headers: tuple[str, ...] | None) -> bool:
+    return any(header.strip().lower() in ("authorization", "x-api-key") for header in headers or ())
+
+
+_DISAGGREGATES = other_than("disaggregation_mode", "null")
+_SPECULATES = any_set("speculative_algorithm")
+_MOVES_PAGES = "it places or moves KV in ways that the ledger does not follow"
+_MOVE_TOGETHER = "together they move pages on further paths, which are not checked"
+_NO_MIDDLEWARE = "requests would reach the scheduler without passing kvguard's authentication"
+_USE_HTTP = "Remove it, and use the HTTP API"
+_USE_TP = "Remove it, and split the model with --tp-size"
+_USE_EAGLE = "Use EAGLE with a draft model made for it, or no speculation"
+
+REFUSALS: tuple[Refusal, ...] = (
+    # Ways in, and what a tenant may ask for.
+    Refusal(
+        "SGLang's own keys",
+        any_set("api_key", "admin_api_key"),
+        "SGLang shows its arguments in logs and in /server_info, and one key cannot tell tenants apart",
+        "Remove it. Keys belong in the policy: see `kvguard key`",
+    ),
+    Refusal(
+        "Logging of key headers",
+        (When("SGLANG_LOG_REQUEST_HEADERS", _names_key_header, "naming `authorization` or `x-api-key`"),),
+        "tenants' keys would be logged",
+        "Take authorization and x-api-key out of the list",
+    ),
+    Refusal("Rust server", any_set("SGLANG_RUST_SERVER"), _NO_MIDDLEWARE, "Unset it"),
+    Refusal("gRPC", any_set("grpc_mode", "smg_grpc_mode", "grpc_port"), _NO_MIDDLEWARE, _USE_HTTP),
+    Refusal("Sidecar", any_set("sidecar"), _NO_MIDDLEWARE, _USE_HTTP),
+    Refusal("Ray", any_set("use_ray"), "its scheduler actors load no plugins"),
+    Refusal(
+        "Custom logit processors",
+        any_set("enable_custom_logit_processor"),
+        "they run a tenant's code inside the server",
+        "Remove it. Requests can still use logit_bias and grammars",
+    ),
+    Refusal(
+        "Chat templates from requests",
+        any_set("trust_request_chat_template"),
+        "a template is a tenant's program, and the HTTP process runs it with no limit on time or memory",
+        "Remove it. Set the server's template with --chat-template, or let clients send the rendered prompt",
+    ),
+    Refusal(
+        "Tool server",
+        any_set("tool_server"),
+        "all tenants would share its sessions",
+        "Remove it, and let clients run their own tools",
+    ),
+    Refusal(
+        "Outlines grammars",
+        one_of("grammar_backend", "outlines"),
+        "its cache of compiled grammars is shared, so compile time shows another tenant's schema",
+        "Use xgrammar, the default",
+    ),
+    Refusal(
+        "Trusted media hashes",
+        any_set("trust_mm_content_hashes"),
+        "a tenant could name another's media by its hash",
+    ),
+    Refusal(
+        "Separate encoder servers",
+        any_set("encoder_only", "language_only", "enable_mm_global_cache", "enable_prefix_mm_cache"),
+        "their media caches are keyed by content alone",
+        "Remove it, and run the encoder in the same server",
+    ),
+    Refusal(
+        "Sessions that keep KV",
+        any_set("enable_streaming_session", "enable_session_radix_cache"),
+        "they hold pages past a request's end, outside claims, caps and expiry",
+        "Remove it. Plain sessions work, and reserved_tokens keeps a tenant's cache",
+    ),
+    Refusal(
+        "KV events",
+        any_set("kv_events_config"),
+        "they publish token ids and salts",
+        "Remove it, and route by tenant",
+    ),
+    # Parallelism.
+    Refusal(
+        "Pipeline parallelism",
+        above_one("pp_size"),
+        "a stage's verdict does not reach the stage that sends the token",
+        _USE_TP,
+    ),
+    Refusal(
+        "Attention data parallelism",
+        any_set("enable_dp_attention") + above_one("attn_dp_size", "dwdp_size"),
+        "idle batches, and reloads, purges, limits and status across its ranks, are not built or tested",
+        "Remove it. --tp-size splits the model, and --dp-size alone runs whole replicas",
+    ),
+    Refusal("Context parallelism", above_one("dcp_size", "attn_cp_size"), _MOVES_PAGES, _USE_TP),
+    Refusal(
+        "Elastic expert parallelism",
+        any_set("elastic_ep_backend"),
+        "ranks that come and go cannot agree on verdicts",
+        "Remove it, and use a fixed --ep-size",
+    ),
+    # Pools and steps.
+    Refusal(
+        "Other KV layouts",
+        any_set(
+            "enable_unified_memory",
+            "enable_page_major_kv_layout",
+            "enable_hisparse",
+            "enable_kv_cache_sharding",
+            "enable_dsa_cache_layer_split",
+        ),
+        _MOVES_PAGES,
+    ),
+    Refusal(
+        "Embeddings without a KV pool",
+        any_set("prefill_only_disable_kv_cache"),
+        "rows then name slots that no pool holds, which kvguard can neither check nor scrub",
+    ),
+    Refusal(
+        "Pool resized after start",
+        any_set("SGLANG_ENABLE_POST_CAPTURE_KV_SIZING"),
+        "the ledger is sized before graphs are captured",
+        "Unset it, and size the pool with --mem-fraction-static",
+    ),
+    Refusal(
+        "Memory saver",
+        any_set("enable_memory_saver"),
+        "kvguard could zero a freed page while the pool's memory is given back to the device",
+    ),
+    Refusal(
+        "Mixed prefill without overlap between prefills",
+        any_set("SGLANG_DISABLE_CONSECUTIVE_PREFILL_OVERLAP"),
+        "SGLang then handles a step's result after it has built the next batch and before it runs it, "
+        "so a request that just ended would run on pages that it has given up",
+        "Remove one of the two",
+        only_with=any_set("enable_mixed_chunk"),
+    ),
+    Refusal(
+        "Multiplexed prefill",
+        any_set("enable_pdmux"),
+        "one forward is spread over several steps, and the gate checks its rows only once",
+        "Remove it. --chunked-prefill-size also keeps decoding going during a long prefill",
+    ),
+    Refusal(
+        "Diffusion language models",
+        any_set("dllm_algorithm"),
+        "they rewrite cached pages",
+        "Serve an autoregressive model",
+    ),
+    # Speculation.
+    Refusal(
+        "N-gram speculation",
+        one_of("speculative_algorithm", "NGRAM"),
+        "all requests feed one corpus, so the acceptance rate shows other tenants' text",
+        _USE_EAGLE,
+    ),
+    Refusal(
+        "Other speculative decoding",
+        other_than("speculative_algorithm", "EAGLE", "NGRAM", "NONE"),
+        "the tagging of their draft slots is not built or tested",
+        _USE_EAGLE,
+    ),
+    Refusal(
+        "EAGLE's variants",
+        any_set("speculative_adaptive", "enable_multi_layer_eagle", "enable_mixed_chunk"),
+        "they allocate or move draft slots in ways that the gate was not tested with",
+        "Use EAGLE without it, or no speculation",
+        only_with=one_of("speculative_algorithm", "EAGLE"),
+    ),
+    # Disaggregation.
+    Refusal(
+        "Other KV transfer backends",
+        not_accepted("disaggregation_transfer_backend"),
+        "kvguard knows only for Mooncake when an aborted transfer has stopped writing",
+        "Use mooncake, or mooncake_tcp without RDMA",
+    ),
+    Refusal(
+        "Release of unacknowledged pages",
+        (When("SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE", lambda waits: waits is False, "off"),),
+        "a decode server would free an aborted transfer's pages at once, and the sender could then "
+        "write into another tenant's",
+        "Unset it",
+    ),
+    Refusal(
+        "Caches on a decode server",
+        any_set("disaggregation_decode_enable_radix_cache", "disaggregation_decode_enable_offload_kvcache"),
+        "kvguard checks a transfer as a whole prompt in fresh pages, so no part of it may come from a cache",
+        "Remove it. The prefill server still caches prefixes",
+    ),
+    Refusal(
+        "Host pool on a decode server",
+        one_of("disaggregation_decode_retraction_backup", "host_pool")
+        + other_than("disaggregation_decode_host_receive_threshold", 1),
+        "its slots have no tags",
+        "Remove it. A retracted request's KV then waits in a tensor of its own",
+    ),
+    Refusal("Staged KV transfers", any_set("SGLANG_DISAGG_STAGING_BUFFER"), _MOVES_PAGES, "Unset it"),
+    Refusal(
+        "Prefill before the handshake",
+        any_set("optimistic_prefill_attempts")
+        + one_of("disaggregation_decode_allocation_policy", "prefill_complete"),
+        "it requeues and sends requests on paths where a failed page check would not end them",
+    ),
+    Refusal(
+        "Prefill/decode role switch",
+        any_set("enable_pd_role_switch"),
+        "a switch forgets which aborted transfers may still write, so their pages could be reused",
+        "Remove it, and restart a server to change its role",
+    ),
+    Refusal(
+        "Disaggregation with speculation",
+        _DISAGGREGATES,
+        _MOVE_TOGETHER,
+        "Remove one of the two",
+        only_with=_SPECULATES,
+    ),
+    # Tiers outside the device.
+    Refusal(
+        "HiCache with disaggregation or speculation",
+        any_set("enable_hierarchical_cache", "hicache_storage_backend"),
+        _MOVE_TOGETHER,
+        "Keep only one of these features",
+        only_with=_DISAGGREGATES + _SPECULATES,
+    ),
+    Refusal(
+        "Other HiCache storage",
+        not_accepted("hicache_storage_backend"),
+        "it reads the host pool itself, or has no room for a longer page, so it cannot be encrypted",
+        "Use file, or dynamic with a backend of your own",
+    ),
+    Refusal(
+        "Storage shared across topologies",
+        not_accepted("hicache_storage_key_scheme"),
+        "it cuts pages into chunks, which an encrypted page does not allow",
+        "Use rank-suffix, the default",
+    ),
+    Refusal(
+        "HiCache as a buffer",
+        not_accepted("hicache_host_memory_mode"),
+        "its staged pages belong to no tree node, so they have no owner",
+        "Pass --hicache-host-memory-mode cache",
+    ),
+    Refusal(
+        "External KV stores",
+        any_set("enable_lmcache", "enable_flexkv", "enable_unified_cache_external_linker"),
+        "it keeps KV outside the radix cache, where kvguard can neither tag nor encrypt it",
+        "Use --enable-hierarchical-cache with --hicache-storage-backend file",
+    ),
+)
