@@ -1,28 +1,40 @@
 # Needs only Python 3.11 or later and make. The first target run installs about 10 GB into .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-# Without byte code, every start of SGLang takes minutes where PYTHONDONTWRITEBYTECODE is set.
-INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt
-# A file's tests share their servers, so a file stays on one worker.
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile -q --durations=10
+# Without byte code, every start of SGLang takes minutes. With `BYTECODE=`, a module gets it when first imported.
+BYTECODE ?= --compile-bytecode
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python $(BYTECODE) --constraint constraints.txt
+# A file's tests share their servers, so a file stays on one worker. tests/conftest.py orders the files.
+WORKERS ?= 2
+PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder -q --durations=20
+RECORDS := .pytest_cache/citations
 SGLANG_1 := .venv/sglang-1.0.1
 
-.PHONY: demo test test-all test-long test-sglang-1 fuzz lint constraints
+.PHONY: demo test test-all test-long test-sglang-1 citations fuzz lint constraints prepare
 
 demo: .venv/installed
 	$(BIN)/kvguard demo
 
 test: .venv/models
-	$(PYTEST) -m "not long"
+	$(PYTEST) --quick
 
-test-all: test test-long test-sglang-1
+# One run, so that the workers share out all files. It records which functions each test runs.
+test-all: .venv/models .venv/deployments $(SGLANG_1)
+	rm -rf $(RECORDS)
+	CITATIONS_RECORDS=$(abspath $(RECORDS)) $(PYTEST)
+	$(MAKE) --no-print-directory test-sglang-1 citations
 
 test-long: .venv/models .venv/deployments
-	$(PYTEST) -m long --no-loadscope-reorder
+	$(PYTEST) -m long
 
 test-sglang-1: .venv/models $(SGLANG_1)
-	PYTHONPATH=$(abspath $(SGLANG_1)) $(PYTEST) -m "not long" tests/server tests/properties tests/front
-	PYTHONPATH=$(abspath $(SGLANG_1)) $(BIN)/pytest -q tests/deployments/test_hicache_races.py
+	PYTHONPATH=$(abspath $(SGLANG_1)) $(PYTEST) --quick tests/server tests/properties tests/front \
+		tests/deployments/test_hicache_races.py
+
+# Judges the threat model as it is now by the records of the last `make test-all`.
+citations: .venv/installed
+	$(BIN)/python tests/citations/judge.py $(RECORDS)
 
 fuzz: .venv/models $(SGLANG_1)
 	$(BIN)/python bench/fuzz.py
@@ -36,6 +48,11 @@ lint: .venv/installed
 
 docs/support.md: $(wildcard src/kvguard/sglang/flags/*.py) | .venv/installed
 	$(BIN)/python -m kvguard.sglang.flags.support > $@.new && mv $@.new $@
+
+# All that `test-all` needs. The import writes byte code once, which each worker would otherwise write.
+prepare: .venv/models .venv/deployments $(SGLANG_1)
+	SGLANG_PLATFORM=kvguard_cpu $(BIN)/python -W ignore -c \
+		"import sglang.srt.entrypoints.http_server, sglang.srt.models.registry"
 
 # Pins what is installed now.
 constraints:
@@ -58,5 +75,5 @@ constraints:
 
 # Laid over the pinned environment: two of its own pins exist only for GPUs.
 $(SGLANG_1): | .venv/installed
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --no-deps --target $@ \
+	$(BIN)/uv pip install --python $(BIN)/python $(BYTECODE) --no-deps --target $@ \
 		sglang==1.0.1 meteorjson blake3

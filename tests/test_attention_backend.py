@@ -41,7 +41,7 @@ def fused(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fused")
     env = {"TRITON_INTERPRET": "1"}
     model, flags = tiny_model(request.param), (*FLAGS, "--page-size", str(PAGE_SIZES[request.param]))
-    with serve(model, *flags, "--attention-backend", "triton", env=env) as stock:
+    with serve(model, *flags, "--attention-backend", "triton", "--skip-server-warmup", env=env) as stock:
         stock_answers = answers(stock, None)
     made = create(folder, ["acme", "globex"])
     with made.path.open("a") as policy:

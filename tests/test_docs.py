@@ -94,8 +94,8 @@ def test_the_readmes_walk_through_works(tmp_path):
     text = text.replace("30000", str(port)).replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model()))
     text = text.replace("kvguard audit", "kvguard audit --effect 0.9")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    for chosen_by_serve in ("TRITON_INTERPRET", "SGLANG_PLATFORM"):
-        env.pop(chosen_by_serve, None)
+    for set_by_conftest in ("TRITON_INTERPRET", "SGLANG_PLATFORM", "TORCHDYNAMO_DISABLE"):
+        env.pop(set_by_conftest, None)
 
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)

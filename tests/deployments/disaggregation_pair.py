@@ -13,12 +13,13 @@ import torch
 import transformers
 
 from kvguard.policy.files import create
+from kvguard.sglang.features.disaggregation import holds
 from kvguard.testing import Fault, tiny_model
 from kvguard.testing.pair import TransferFaults, serve_pair
 from kvguard.testing.server import bearer, greedy
 
 PAGE, CHUNK, POOL = 16, 64, 2048
-SGLANG_RELEASE_SECONDS = 30
+SGLANG_RELEASE_SECONDS = 5
 _draw = random.Random(0)
 _rooms = itertools.count(1)
 
@@ -32,7 +33,10 @@ def policy(tmp_path_factory):
 def pair(policy):
     flags = ["--page-size", PAGE, "--chunked-prefill-size", CHUNK, "--max-total-tokens", POOL]
     decode_flags = ["--num-reserved-decode-tokens", "32"]
-    with serve_pair(tiny_model(), *map(str, flags), policy=policy.path, decode_flags=decode_flags) as pair:
+    env = {"SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT": str(SGLANG_RELEASE_SECONDS)}
+    with serve_pair(
+        tiny_model(), *map(str, flags), policy=policy.path, decode_flags=decode_flags, env=env
+    ) as pair:
         yield pair
 
 
@@ -281,8 +285,8 @@ def test_a_write_delayed_past_an_abort_and_past_the_release_timeout_changes_no_o
     # A frozen server misses its heartbeats, and so passes for dead with SGLang.
     os.killpg(harness.pair.prefill.process.pid, signal.SIGSTOP)
     try:
-        time.sleep(SGLANG_RELEASE_SECONDS + 2)
-        assert "Lost connection with prefill instance" in harness.pair.decode.log()
+        wait_until(lambda: "Lost connection with prefill instance" in harness.pair.decode.log())
+        time.sleep(max(SGLANG_RELEASE_SECONDS, holds.PROBE_SECONDS + holds.DRAIN_SECONDS) + 2)
         assert harness.held() == 48
     finally:
         os.killpg(harness.pair.prefill.process.pid, signal.SIGCONT)

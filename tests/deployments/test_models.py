@@ -44,6 +44,8 @@ FAULTS = {
     ],
 }
 EVERYWHERE = [{"kind": "foreign_page", "step": 2, "count": 8}]
+FEW_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
+"""Triton's interpreter runs an attention kernel once for each head."""
 LENGTH, NEW_TOKENS = 70, 5
 
 
@@ -53,13 +55,13 @@ def site(request, tmp_path_factory):
     if IS_1_0 and family in ("sliding_window", "mamba"):
         pytest.skip("on this SGLang hybrids start only with check_pages = false")
     if request.param == "eagle":
-        flags += ("--speculative-draft-model-path", str(tiny_model("eagle_draft")))
+        flags += ("--speculative-draft-model-path", str(tiny_model("eagle_draft", **FEW_HEADS)))
     flags += ("--max-total-tokens", "512", "--max-running-requests", "4")
     env = {} if family in ("int4", "vision") else {"TRITON_INTERPRET": "1"}
-    model = tiny_model(family)
+    model = tiny_model(family, **FEW_HEADS if "triton" in flags else {})
     policy = make_policy(tmp_path_factory.mktemp("policy"), {"acme": "", "globex": ""})
     guarded = serve(model, *flags, policy=policy.path, env=env, faults=True)
-    with started_together(guarded, serve(model, *flags, env=env)) as (server, stock):
+    with started_together(guarded, serve(model, *flags, "--skip-server-warmup", env=env)) as (server, stock):
         yield types.SimpleNamespace(
             name=request.param,
             server=server,
@@ -134,9 +136,8 @@ def test_an_image_hits_for_its_sender_alone(site):
 def test_without_page_checks_a_hybrid_keeps_namespaces_apart_and_says_what_is_given_up(tmp_path):
     policy = make_policy(tmp_path, {"acme": "", "globex": ""}, "\n[guard]\ncheck_pages = false\n")
     acme, globex = policy.tenant_keys.values()
-    with serve(
-        tiny_model("sliding_window"), *TRITON, policy=policy.path, env={"TRITON_INTERPRET": "1"}
-    ) as server:
+    model = tiny_model("sliding_window", **FEW_HEADS)
+    with serve(model, *TRITON, policy=policy.path, env={"TRITON_INTERPRET": "1"}) as server:
         answers = [server.generate(key, prompt(1, 40), 2) for key in (acme, acme, globex)]
         assert [answer["meta_info"]["cached_tokens"] for answer in answers] == [0, 39, 0]
         (given_up,) = server.get("/kvguard/status", policy.admin_key).json()["given_up"]

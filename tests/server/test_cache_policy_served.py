@@ -8,6 +8,7 @@ import pytest
 from floods import flood, prompts
 from traffic import events, eventually, make_policy, prompt, together
 
+from kvguard.sglang.versions import IS_1_0
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import greedy
 
@@ -28,8 +29,9 @@ def site(tmp_path_factory):
     prefixes = {"token_ids": PUBLIC, "system": f'"{SYSTEM}"', "text": f'"{TEXT}"'}
     extra = "".join(f'\n[[public_prefixes]]\nname = "{k}"\n{k} = {v}\n' for k, v in prefixes.items())
     policy = make_policy(tmp_path_factory.mktemp("policy"), tenants, extra)
+    # On SGLang 0.5, the demo, the Engine and the README's commands start their processes in SGLang's own way.
     with serve(
-        tiny_model(), "--schedule-policy", "lpm", policy=policy.path, faults=True, spawn=True
+        tiny_model(), "--schedule-policy", "lpm", policy=policy.path, faults=True, spawn=IS_1_0
     ) as server:
         site = types.SimpleNamespace(server=server, policy=policy, faults=Faults(server))
         site.send = lambda name, tokens, count=1, **fields: server.generate(

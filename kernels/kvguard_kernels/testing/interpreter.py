@@ -4,6 +4,7 @@ This patches private parts of Triton, so it is for tests only. Conversions follo
 saturating as it does on a GPU.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -33,6 +34,9 @@ def repair() -> None:
         return _narrow(product, addend.dtype.scalar)
 
     builder.cast_impl, builder.create_fp_to_fp, builder.create_dot = repaired(cast), repaired(convert), dot
+    # The interpreter spends a sixth of its time on checks for overflow, and then drops their results.
+    running = interpreter.interpreter_builder
+    running.options = dataclasses.replace(running.options, sanitize_overflow=running.options.debug)
 
 
 def _widen(handle: Any) -> torch.Tensor:

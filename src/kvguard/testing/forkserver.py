@@ -29,7 +29,7 @@ from typing import Any
 from setproctitle import setproctitle
 
 IDLE_SECONDS = 300
-"""A fork server ends when nobody has asked it for this long, or when its socket is deleted."""
+"""A fork server ends when it has had no server for this long, or when its socket is deleted."""
 
 _PRELOADED = (
     "sglang.srt.managers.scheduler",
@@ -41,6 +41,7 @@ _READ_EARLY = ("SGLANG_", "TRITON_", "TORCH", "CUDA_", "HF_", "OMP_", "LD_", "PY
 _READ_LATE = (
     "SGLANG_CPU_OMP_THREADS_BIND",
     "SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES",
+    "SGLANG_GRAMMAR_MAX_POLL_ITERATIONS",
     "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR",
     "SGLANG_MAX_NEW_TOKENS_LIMIT",
     "SGLANG_TIMEOUT_KEEP_ALIVE",
@@ -168,8 +169,11 @@ def _accept_and_fork(listener: socket.socket, began: float) -> Connection:
     files = [file for file in named if isinstance(file, str) and os.path.exists(file)]
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the children
     listener.settimeout(1)
-    asked = time.monotonic()
-    while time.monotonic() < asked + IDLE_SECONDS and os.path.exists(listener.getsockname()):
+    busy = time.monotonic()
+    while time.monotonic() < busy + IDLE_SECONDS and os.path.exists(listener.getsockname()):
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(-1, os.WNOHANG)  # raises unless there is a child
+            busy = time.monotonic()
         with contextlib.suppress(TimeoutError), listener.accept()[0] as caller:
             if any(not os.path.exists(file) or os.stat(file).st_ctime > began for file in files):
                 listener.close()  # before the caller sees the hang-up and tries again
@@ -178,7 +182,7 @@ def _accept_and_fork(listener: socket.socket, began: float) -> Connection:
                 listener.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 return Connection(caller.detach())
-            asked = time.monotonic()
+            busy = time.monotonic()
     os._exit(0)
 
 

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +62,13 @@ class Pair:
 
 
 @contextlib.contextmanager
-def serve_pair(model: Path, *flags: str, policy: Path, decode_flags: Sequence[str] = ()) -> Iterator[Pair]:
+def serve_pair(
+    model: Path,
+    *flags: str,
+    policy: Path,
+    decode_flags: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+) -> Iterator[Pair]:
     """Run all three, guarded and with injectors. The router does not retry, so that every error shows.
 
     Mooncake listens on every interface, so this refuses to run where there is any but loopback.
@@ -72,7 +78,7 @@ def serve_pair(model: Path, *flags: str, policy: Path, decode_flags: Sequence[st
     port = free_port()
     flags += ("--disaggregation-transfer-backend", "mooncake_tcp")
     flags += ("--disaggregation-bootstrap-port", str(port))
-    env = {"KVGUARD_PREFILL_SERVERS": f"127.0.0.1:{port}"}
+    env = {**(env or {}), "KVGUARD_PREFILL_SERVERS": f"127.0.0.1:{port}"}
     with ThreadPoolExecutor(64) as threads, contextlib.ExitStack() as stack:
 
         def start(mode: str, *own: str) -> Server:
