@@ -96,7 +96,7 @@ class TieredRadixCache(GuardedRadixCache):
         **kwargs: Any,
     ) -> Any:
         if (req := self.asking.get(request)) is None:
-            raise UnguardedError("a storage prefetch came from outside a request's admission")
+            raise UnguardedError("a storage prefetch did not come from a request that is being queued")
         public_len, matched = req.kvguard.public_len, len(matched_prefix_tokens)
         # Only the warm-up makes public nodes.
         if matched < public_len or not self._may_keep(req):
