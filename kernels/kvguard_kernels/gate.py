@@ -8,9 +8,10 @@ compare-and-swap; a stamp names one admission and position, so all slots of that
 """
 
 import torch
-import triton
 import triton.language as tl
 
+from kvguard_kernels.launch import indices, indices_in_place, unspecialized
+from kvguard_kernels.report import REPORT_WORDS, prepare_report, store_split
 from kvguard_kernels.tags import (
     CLAIM_WORDS,
     POSITION_BITS,
@@ -20,15 +21,12 @@ from kvguard_kernels.tags import (
     encode_fault,
 )
 
-REPORT_WORDS = 3
+__all__ = ["REPORT_WORDS", "gate"]
+
 _READ_BLOCK = 512
 _WRITE_BLOCK = 128
-# About four programs for each multiprocessor of an H100.
-_PROGRAMS = 512
-_MAX_SPLITS = 32
 
 _CLAIM_WORDS = tl.constexpr(CLAIM_WORDS)
-_REPORT_WORDS = tl.constexpr(REPORT_WORDS)
 _POSITION_BITS = tl.constexpr(POSITION_BITS)
 _FACTOR_1 = tl.constexpr(SEAL_FACTORS[0])
 _FACTOR_2 = tl.constexpr(SEAL_FACTORS[1])
@@ -38,9 +36,7 @@ _IN_USE = tl.constexpr(Kind.IN_USE.value)
 _WRITE = tl.constexpr(Kind.WRITE.value)
 
 
-@triton.jit(
-    do_not_specialize=["num_pages"], do_not_specialize_on_alignment=["rows_ptr", "lens_ptr", "loc_ptr"]
-)
+@unspecialized
 def _gate_kernel(
     tags_ptr: tl.tensor,
     claims_ptr: tl.tensor,
@@ -51,6 +47,7 @@ def _gate_kernel(
     spans_ptr: tl.tensor,
     report_ptr: tl.tensor,
     table_stride: tl.tensor,
+    report_stride: tl.tensor,
     num_pages: tl.tensor,
     PAGE_SIZE: tl.constexpr,
     DECODE: tl.constexpr,
@@ -58,7 +55,7 @@ def _gate_kernel(
     WRITE_BLOCK: tl.constexpr,
 ) -> None:
     request, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    row = tl.load(rows_ptr + request).to(tl.int64)
+    row = tl.load(rows_ptr + request)
     end = tl.load(lens_ptr + request).to(tl.int32)
     if DECODE:
         start = end - 1
@@ -89,7 +86,7 @@ def _gate_kernel(
     for written in range(start + split * WRITE_BLOCK, end, splits * WRITE_BLOCK):
         at = written + tl.arange(0, WRITE_BLOCK)
         writes = at < end
-        target = tl.load(loc_ptr + (at - start), mask=writes, other=0).to(tl.int64)
+        target = tl.load(loc_ptr + (at - start), mask=writes, other=0)
         named = tl.load(row_ptr + at, mask=writes, other=0).to(tl.int64)
         new = writes & (at - at % PAGE_SIZE >= start)
         why, _ = check_slots(tags_ptr, claims_ptr, row, target, at, writes & ~new, num_pages, PAGE_SIZE)
@@ -110,10 +107,9 @@ def _gate_kernel(
         write_faults = tl.maximum(write_faults, encode_fault(why, target, at, num_pages, PAGE_SIZE))
 
     leads = (split == 0) & (row != 0)
-    report_ptr += (request * splits + split) * _REPORT_WORDS
-    tl.store(report_ptr, tl.maximum(tl.max(read_faults), tl.max(write_faults)))
-    tl.store(report_ptr + 1, tl.sum(seals) - tl.where(leads, tl.load(claim_ptr + 4), 0))
-    tl.store(report_ptr + 2, tl.where(leads, tl.cdiv(end, PAGE_SIZE), 0))
+    fault = tl.maximum(tl.max(read_faults), tl.max(write_faults))
+    seal = tl.sum(seals) - tl.where(leads, tl.load(claim_ptr + 4), 0)
+    store_split(report_ptr, report_stride, fault, seal, tl.where(leads, tl.cdiv(end, PAGE_SIZE), 0))
 
 
 def gate(
@@ -125,34 +121,26 @@ def gate(
     out_cache_loc: torch.Tensor,
     spans: torch.Tensor | None,
     page_size: int,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Check one step. `tags`, `req_to_token` and `out_cache_loc` are changed in place.
 
     `seq_lens` include the tokens to be written. `spans` is int64 [batch, 2]: each request's first written
     position, and where its slots begin in `out_cache_loc`. None means decode, one token a request.
 
-    Returns int64 [batch, splits, 3]. Over the splits: the maximum of word 0 is the request's fault, and the
-    wrapping sum of word 1 is 0 if its seal is right. Split 0's word 2 counts the pages checked.
+    Returns a report, as `kvguard_kernels.report` describes: `out`, if that is given.
     """
-    if req_to_token.stride(1) != 1 or not all(t.is_contiguous() for t in (rows, seq_lens, out_cache_loc)):
-        raise ValueError("the gate works in place, so its tensors must be contiguous")
-    batch = len(rows)
-    splits = max(1, min(_MAX_SPLITS, _PROGRAMS // batch)) if tags.is_cuda else 2
-    report = torch.empty((batch, splits, REPORT_WORDS), dtype=torch.int64, device=tags.device)
-    _gate_kernel[batch, splits](
-        tags,
-        claims,
-        req_to_token,
-        rows,
-        seq_lens,
-        out_cache_loc,
-        spans,
-        report,
-        req_to_token.stride(0),
-        len(tags),
-        PAGE_SIZE=page_size,
-        DECODE=spans is None,
-        READ_BLOCK=_READ_BLOCK,
-        WRITE_BLOCK=1 if spans is None else _WRITE_BLOCK,
-    )
+    if req_to_token.stride(1) != 1:
+        raise ValueError("the gate works in place, so each row of req_to_token must be contiguous")
+    report = prepare_report(out, rows)
+    with indices_in_place(out_cache_loc) as loc:
+        _gate_kernel[len(rows), report.shape[1]](
+            *(tags, claims, req_to_token, indices(rows), indices(seq_lens), loc),
+            None if spans is None else indices(spans),
+            *(report, req_to_token.stride(0), report.stride(0), len(tags)),
+            PAGE_SIZE=page_size,
+            DECODE=spans is None,
+            READ_BLOCK=_READ_BLOCK,
+            WRITE_BLOCK=1 if spans is None else _WRITE_BLOCK,
+        )
     return report

@@ -9,11 +9,13 @@ import torch
 import triton
 import triton.language as tl
 
+from kvguard_kernels.launch import indices, unspecialized
+
 _PAGES = 8
 _WORDS = 256
 
 
-@triton.jit(do_not_specialize=["count", "num_pages"], do_not_specialize_on_alignment=["pages_ptr"])
+@unspecialized
 def _scrub_kernel(
     layout_ptr: tl.tensor,
     pages_ptr: tl.tensor,
@@ -25,7 +27,7 @@ def _scrub_kernel(
     buffer_ptr = tl.load(layout_ptr + tl.program_id(1) * 2).to(tl.pointer_type(tl.int32))
     page_words = tl.load(layout_ptr + tl.program_id(1) * 2 + 1)
     index = tl.program_id(0) * PAGES + tl.arange(0, PAGES)
-    page = tl.load(pages_ptr + index, mask=index < count, other=-1).to(tl.int64)[:, None]
+    page = tl.load(pages_ptr + index, mask=index < count, other=-1)[:, None]
     in_pool = (page >= 0) & (page < num_pages)
     for first in range(0, page_words, WORDS):
         word = first + tl.arange(0, WORDS)[None, :]
@@ -33,7 +35,7 @@ def _scrub_kernel(
 
 
 def layout_of(buffers: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Describe buffers shaped [pages, ...] to `scrub`. The result is valid for as long as they live."""
+    """Describe buffers shaped [pages, ...] to `scrub` and the checksum. Valid for as long as they live."""
     for buffer in buffers:
         # A contiguous copy would be scrubbed in place of the pool.
         if not buffer.is_contiguous() or buffer[0].nbytes % 4 or buffer.data_ptr() % 4:
@@ -45,4 +47,4 @@ def layout_of(buffers: Sequence[torch.Tensor]) -> torch.Tensor:
 def scrub(layout: torch.Tensor, pages: torch.Tensor, num_pages: int) -> None:
     """Zero `pages` in each buffer of `layout`. Pages outside the pool are skipped."""
     grid = (triton.cdiv(len(pages), _PAGES), len(layout))
-    _scrub_kernel[grid](layout, pages.contiguous(), len(pages), num_pages, PAGES=_PAGES, WORDS=_WORDS)
+    _scrub_kernel[grid](layout, indices(pages), len(pages), num_pages, PAGES=_PAGES, WORDS=_WORDS)

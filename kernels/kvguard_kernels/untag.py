@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kvguard_kernels.launch import indices, unspecialized
 from kvguard_kernels.tags import POSITION_BITS, Kind, encode_fault
 
 ANY_SERIAL = 0
@@ -13,7 +14,7 @@ _POSITION_BITS = tl.constexpr(POSITION_BITS)
 _STRAY_FREE = tl.constexpr(Kind.STRAY_FREE.value)
 
 
-@triton.jit(do_not_specialize=["count", "num_pages", "serial"], do_not_specialize_on_alignment=["pages_ptr"])
+@unspecialized
 def _untag_kernel(
     tags_ptr: tl.tensor,
     pages_ptr: tl.tensor,
@@ -26,7 +27,7 @@ def _untag_kernel(
 ) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = index < count
-    page = tl.load(pages_ptr + index, mask=live, other=0).to(tl.int64)
+    page = tl.load(pages_ptr + index, mask=live, other=0)
     in_pool = live & (page > 0) & (page < num_pages)
     stamp = tl.load(tags_ptr + page * 2 + 1, mask=in_pool, other=0)
     own = (stamp != 0) & ((serial == _ANY_SERIAL) | (stamp >> _POSITION_BITS == serial))
@@ -44,7 +45,7 @@ def untag(tags: torch.Tensor, pages: torch.Tensor, serial: int, stray: torch.Ten
 
     If there are others, their fault goes into `stray`, an int64 [1] that is only ever raised.
     """
-    pages = pages.contiguous()
+    pages = indices(pages)
     freed = torch.empty(len(pages), dtype=torch.int64, device=pages.device)
     grid = (triton.cdiv(len(pages), _BLOCK),)
     _untag_kernel[grid](tags, pages, freed, stray, len(pages), len(tags), serial, BLOCK=_BLOCK)

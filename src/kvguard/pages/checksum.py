@@ -1,32 +1,50 @@
 """Checksums of pages' bytes, computed where the pages are, so that no KV is copied to the host."""
 
-import functools
-import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-_BLOCK_BYTES = 1 << 24
+from kvguard_kernels import checksum, reference
+from kvguard_kernels.scrub import layout_of
+
+
+class Checksums:
+    """Sums pages of `buffers`, each shaped [pages, ...], on the current stream. No method waits.
+
+    The caller orders that stream behind the pages' writer, and `check` behind the `record` that it relies on.
+    """
+
+    def __init__(self, buffers: Sequence[torch.Tensor]) -> None:
+        self.buffers = list(buffers)
+        self.recorded = buffers[0].new_zeros(min(map(len, buffers)), dtype=torch.int64)
+        """Each page's sum when it was last recorded."""
+        self._kernels: Any = checksum if self.recorded.is_cuda else reference
+        self._pool = layout_of(buffers) if self.recorded.is_cuda else self.buffers
+
+    def of(self, pages: torch.Tensor) -> torch.Tensor:
+        """Return an int64 for each of `pages`, on their device."""
+        sums: torch.Tensor = self._kernels.page_sums(self._pool, pages, len(self.recorded))
+        return sums
+
+    def record(self, pages: torch.Tensor) -> None:
+        self._kernels.record_sums(self._pool, self.recorded, pages)
+
+    def check(
+        self,
+        req_to_token: torch.Tensor,
+        rows: torch.Tensor,
+        lengths: Sequence[int],
+        page_size: int,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Compare the pages of each row's first `lengths` tokens with their records, and return a report."""
+        report: torch.Tensor = self._kernels.check_bytes(
+            self._pool, self.recorded, req_to_token, rows, lengths, page_size, out
+        )
+        return report
 
 
 def checksums(buffers: Sequence[torch.Tensor], pages: torch.Tensor) -> bytes:
-    """Return 8 bytes for each page of each buffer, shaped [pages, ...]. Waits for the device.
-
-    Each is the sum, modulo 2**64, of the page's 32-bit words times odd pseudo-random weights. A change to
-    one word always shows. It finds accidents only: whoever can choose the bytes can make a collision.
-    """
-    sums = []
-    for buffer in buffers:
-        raw = buffer.view(torch.uint8)
-        width = raw[0].numel()
-        weights = _weights(width // 4, buffer.device)
-        for block in torch.split(pages, max(1, _BLOCK_BYTES // width)):
-            sums.append((raw[block].flatten(1).view(torch.int32) * weights).sum(1))
-    return torch.cat(sums).cpu().numpy().tobytes()
-
-
-@functools.cache
-def _weights(count: int, device: torch.device) -> torch.Tensor:
-    # Not torch's generator, whose stream may differ between the two servers that compare sums.
-    stream = bytearray(hashlib.shake_128(b"kvguard checksum 1").digest(8 * count))
-    return (torch.frombuffer(stream, dtype=torch.int64) | 1).to(device)
+    """Return 8 bytes for each of `pages`. Waits for the device."""
+    return Checksums(buffers).of(pages).cpu().numpy().tobytes()

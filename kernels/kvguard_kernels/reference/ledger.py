@@ -1,9 +1,10 @@
-"""The gate, `untag` and the scrub in plain torch: what runs on a CPU, and the kernels' oracle."""
+"""The gate, `untag` and the scrub."""
 
 from collections.abc import Sequence
 
 import torch
 
+from kvguard_kernels.reference.steps import report_of, spread, take_free
 from kvguard_kernels.tags import NO_PAGE, POSITION_BITS, PUBLIC, SEAL_FACTORS, Kind
 from kvguard_kernels.untag import ANY_SERIAL
 
@@ -17,15 +18,14 @@ def gate(
     out_cache_loc: torch.Tensor,
     spans: torch.Tensor | None,
     page_size: int,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """See `kvguard_kernels.gate.gate`. Of two that are handed one page, the earlier in the batch gets it."""
     batch = torch.arange(len(rows), device=tags.device)
     rows, ends = rows.long(), seq_lens.long() * (rows != 0)
-    starts, offsets = (ends - 1, batch) if spans is None else spans.unbind(1)
+    starts, offsets = (ends - 1, batch) if spans is None else spans.long().unbind(1)
 
-    # One entry a token, request after request.
-    request = batch.repeat_interleave(ends)
-    position = torch.arange(len(request), device=tags.device) - (ends.cumsum(0) - ends)[request]
+    request, position = spread(torch.zeros_like(ends), ends)
     row, start = rows[request], starts[request]
     owner, serial, public, adopted, _ = claims[row].unbind(1)
     named = req_to_token[row, position].long()
@@ -51,10 +51,7 @@ def gate(
 
     takers = (new & (kind == 0)).nonzero()[:, 0]
     if len(takers):
-        free = takers[found_stamp[takers] == 0]
-        pages, which = torch.unique(page[free], return_inverse=True)
-        first = torch.zeros_like(pages).scatter_reduce_(0, which, free, "amin", include_self=False)
-        tags[pages] = torch.stack((owner[first], stamp[first]), 1)
+        take_free(tags, page[takers], torch.stack((owner[takers], stamp[takers]), 1))
         kind[takers[tags[page[takers], 1] != stamp[takers]]] = Kind.IN_USE.value
 
     faults = torch.zeros_like(batch)
@@ -69,7 +66,7 @@ def gate(
     mixed = (mixed ^ (mixed >> 32 & 0xFFFFFFFF)) * SEAL_FACTORS[1]
     sealed = (position < adopted) & ~writes
     seals = (-claims[rows, 4] * (rows != 0)).index_add_(0, request, mixed * (2 * position + 1) * sealed)
-    return torch.stack((faults, seals, (ends + page_size - 1) // page_size), 1)[:, None]
+    return report_of(out, faults, seals, (ends + page_size - 1) // page_size)
 
 
 def untag(tags: torch.Tensor, pages: torch.Tensor, serial: int, stray: torch.Tensor) -> torch.Tensor:
