@@ -8,13 +8,14 @@ Every check writes all words of the splits that it is given. So several checks c
 the gate's first, and a step needs a single copy to the host.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 
 REPORT_WORDS = 3
-# About four programs for each multiprocessor of an H100.
-_PROGRAMS = 512
+_PROGRAMS_PER_MULTIPROCESSOR = 4
 _MAX_SPLITS = 32
 
 _REPORT_WORDS = tl.constexpr(REPORT_WORDS)
@@ -22,7 +23,12 @@ _REPORT_WORDS = tl.constexpr(REPORT_WORDS)
 
 def split_count(batch: int, device: torch.device) -> int:
     """Return how many splits a check takes if it is not given a report. Any other number works too."""
-    return max(1, min(_MAX_SPLITS, _PROGRAMS // max(1, batch))) if device.type == "cuda" else 2
+    return max(1, min(_MAX_SPLITS, _programs(device) // max(1, batch))) if device.type == "cuda" else 2
+
+
+@functools.cache
+def _programs(device: torch.device) -> int:
+    return _PROGRAMS_PER_MULTIPROCESSOR * int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def prepare_report(out: torch.Tensor | None, rows: torch.Tensor, splits: int | None = None) -> torch.Tensor:
