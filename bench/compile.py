@@ -2,8 +2,9 @@
 
     python bench/compile.py [--sm 90] [--layers gqa128-fp8 ...]
 
-Writes bench/out/compile.json. Exits 1 if, on sm_90, a decode kernel spills, has more instructions in its
-key loop than SGLang's, or fits fewer blocks on a multiprocessor.
+Writes bench/out/compile.json. Exits 1 if any kernel spills, or if on sm_90 a decode kernel has more
+instructions in its key loop than SGLang's, or fits fewer blocks on a multiprocessor. For another Triton, put
+it first on PYTHONPATH.
 """
 
 import argparse
@@ -12,7 +13,9 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 os.environ.pop("TRITON_INTERPRET", None)  # before Triton loads: a process cannot do both
 
@@ -21,11 +24,8 @@ import torch
 import triton
 from cubin import compile_launches
 
-from kvguard_kernels import Splits, decode_attention, extend_attention
-from kvguard_kernels.gate import gate
-from kvguard_kernels.scrub import layout_of, scrub
+from kvguard_kernels import Splits, decode_attention, extend_attention, warmup
 from kvguard_kernels.testing.batches import Layer, random_batch
-from kvguard_kernels.untag import untag
 
 SHAPES = {
     "gqa64": Layer(32, 8, 64, 64),
@@ -45,6 +45,7 @@ LAYERS = {
     for name, layer in SHAPES.items()
     for kind in ("bf16", "fp8")
 } | {"gqa128-fp16": replace(SHAPES["gqa128"], dtype=torch.float16)}
+PAGE_SIZES = (1, 64)
 KINDS = ("decode", "extend", "ledger")
 
 
@@ -60,7 +61,8 @@ def compile_attention(name: str, kind: str, sm: int, with_stock: bool) -> Iterat
             options = {"logit_cap": layer.logit_cap, "splits": splits, "dependent_launch": sm >= 90}
             decode_attention(batch.q, batch.kv, scale=layer.scale, **options)
 
-    main, *merge = compile_launches(ours, sm)
+    with mock.patch("kvguard_kernels.decode.capability", return_value=divmod(sm, 10)):
+        main, *merge = compile_launches(ours, sm)
     entry = {"sm": sm, "kind": kind, "layer": name, "ours": main}
     if with_stock:
         stock.pretend_gpu(sm)
@@ -70,8 +72,6 @@ def compile_attention(name: str, kind: str, sm: int, with_stock: bool) -> Iterat
             entry["stock"]["loops"] = [
                 n // (1 + (layer.heads == layer.kv_heads)) for n in entry["stock"]["loops"]
             ]
-    if kind == "decode" and sm == 90:
-        entry["missed"] = missed_targets(main, entry.get("stock"))
     yield entry
     yield from ({"sm": sm, "kind": "merge", "layer": name, "ours": kernel} for kernel in merge)
     if kind == "extend" and batch.kv.is_latent:
@@ -82,28 +82,25 @@ def compile_attention(name: str, kind: str, sm: int, with_stock: bool) -> Iterat
         yield {"sm": sm, "kind": "expanded", "layer": name, "ours": kernel}
 
 
-def missed_targets(ours: dict, theirs: dict | None) -> list[str]:
+def missed_targets(entry: dict) -> list[str]:
+    ours, theirs = entry["ours"], entry.get("stock")
     missed = {"spills": ours["spill_bytes"] > 0}
-    if theirs is not None:
+    if theirs is not None and (entry["kind"], entry["sm"]) == ("decode", 90):
         missed["loop"] = max(ours["loops"]) > max(theirs["loops"])
         missed["blocks"] = ours["resident_blocks"] < theirs["resident_blocks"]
     return [target for target, failed in missed.items() if failed]
 
 
 def compile_ledger(sm: int) -> Iterator[dict]:
-    kv = random_batch(SHAPES["gqa64"], [20, 20]).kv
-    tags, table = kv.guard.tags, torch.zeros((3, 8196), dtype=torch.int32)
-    step = (tags, kv.guard.claims, table, kv.rows, kv.ends, kv.indices)
-    launchers = {
-        "gate-decode": lambda: gate(*step, None, 1),
-        "gate-extend": lambda: gate(*step, torch.zeros((2, 2), dtype=torch.int64), 16),
-        "untag": lambda: untag(tags, kv.indices, 0, kv.guard.flags[:1]),
-        "scrub": lambda: scrub(layout_of([kv.k, kv.v]), kv.indices, len(tags)),
-    }
+    """Compile what a server's warm-up does, which is every variant for its page size."""
+    launchers = {"states": partial(warmup.warm_states, "cpu")}
+    for size in PAGE_SIZES:
+        for warm in (warmup.warm_ledger, warmup.warm_windows, warmup.warm_checksums):
+            launchers[f"{warm.__name__} {size}"] = partial(warm, size, "cpu")
     for name, launcher in launchers.items():
-        yield from (
-            {"sm": sm, "kind": "ledger", "layer": name, "ours": k} for k in compile_launches(launcher, sm)
-        )
+        for kernel in compile_launches(launcher, sm):
+            label = "-page".join([kernel["kernel"].strip("_").removesuffix("_kernel"), *name.split()[1:]])
+            yield {"sm": sm, "kind": "ledger", "layer": label, "ours": kernel}
 
 
 def figures(kernel: dict | None) -> str:
@@ -137,13 +134,14 @@ def main() -> int:
     columns = " regs spills       loop  blocks"
     print(f"{'':<45}{'kvguard':^31} |{'SGLang':^31}\n{'':<45}{columns} |{columns}")
     for entry in compile_all(options):
+        entry["missed"] = missed_targets(entry)
         report["kernels"].append(entry)
         label = f"sm_{entry['sm']:<4}{entry['kind']:<9}{entry['layer']:<29}"
-        missed = " ".join(f"MISSED {target}" for target in entry.get("missed", ()))
+        missed = " ".join(f"MISSED {target}" for target in entry["missed"])
         print(f"{label}{figures(entry['ours'])} |{figures(entry.get('stock'))} {missed}".rstrip(), flush=True)
     options.out.parent.mkdir(parents=True, exist_ok=True)
     options.out.write_text(json.dumps(report, indent=1) + "\n")
-    return int(any(entry.get("missed") for entry in report["kernels"]))
+    return int(any(entry["missed"] for entry in report["kernels"]))
 
 
 if __name__ == "__main__":

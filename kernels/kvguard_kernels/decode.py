@@ -1,5 +1,6 @@
 """Split-KV decode: one query a request, over slots that are checked before they are loaded."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -99,6 +100,12 @@ def decode_attention(
     return out
 
 
+@functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """Return the compute capability to tune for. The interpreter ignores all tuning."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+
+
 def _tuning(kv: PagedKV, group: int) -> dict[str, int]:
     """Return what keeps each shape free of spills, with as many resident blocks as SGLang's kernel.
 
@@ -116,6 +123,14 @@ def _tuning(kv: PagedKV, group: int) -> dict[str, int]:
         tuning |= {"num_stages": 3, "maxnreg": 80} if size <= 128 else {"num_stages": 1, "maxnreg": 128}
     elif not fp8 and size <= 128:
         tuning["maxnreg"] = 56 if size <= 64 and group == 1 else 64 if size <= 64 else 72
+    # The limits above are as tight as Triton 3.8 allows on sm_90. Elsewhere these shapes would spill.
+    if not triton.__version__.startswith("3.8.") or capability(kv.k.device) != (9, 0):
+        if group == 1 and not fp8 and size <= 128:
+            tuning["maxnreg"] = 72 if size <= 64 else 80
+        elif group == 1 and 64 < size <= 128:
+            tuning["maxnreg"] = 128
+        elif group > 1 and fp8 and 128 < size <= 256:
+            tuning["maxnreg"] = 168
     return tuning
 
 
@@ -195,6 +210,10 @@ def _decode_split_kernel(
         q = q.to(k_ptr.dtype.element_ty)
         if not LATENT:
             q_tail = q_tail.to(k_ptr.dtype.element_ty)
+        elif k_ptr.dtype.element_ty == tl.float8e4nv:
+            # The products are taken in FP16 either way. Left to widen the query itself, Triton 3.9 holds it
+            # in registers for the whole loop, which spills.
+            q = q.to(tl.float16)
     elif k_ptr.dtype.element_ty == tl.float8e4nv:
         q, q_tail = q.to(tl.float16), q_tail.to(tl.float16)  # FP8 widens to this in a single instruction
 
@@ -209,8 +228,9 @@ def _decode_split_kernel(
         slot = tl.load(list_ptr + tl.minimum(entry, stop - 1)).to(tl.int32).to(tl.int64)
         k_ptrs, v_ptrs, seen = k_ptr + slot * K_STRIDE, v_ptr + slot * V_STRIDE, (entry < stop)[None, :]
         weighted, peak, total = attend(
-            q, q_tail, k_ptrs, v_ptrs, seen, scale, weighted, peak, total, KEY, TAIL, VALUE, LATENT, LOGIT_CAP
-        )
+            q, q_tail, k_ptrs, v_ptrs, seen, scale, weighted, peak, total,
+            KEY, TAIL, VALUE, LATENT, LOGIT_CAP, ROUND_WEIGHTS=GROUP > 1,
+        )  # fmt: skip
 
     # The scratch may hold another request's partials, so an empty or refused split writes too: 0, at a
     # weight that any real score outweighs entirely.

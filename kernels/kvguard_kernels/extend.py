@@ -152,6 +152,9 @@ def _extend_kernel(
         # Rounded as in SGLang, so that the two backends give the same tokens from FP8 pages.
         rounded = load_heads(q_ptrs, KEY, BLOCK_KEY).to(pool_k_ptr.dtype.element_ty)
         rounded_tail = load_heads(q_ptrs + KEY, TAIL, TAIL).to(rounded.dtype) if TAIL else rounded
+        if LATENT and rounded.dtype == tl.float8e4nv:
+            # The products are taken in FP16 either way, and widening inside the loop spills.
+            rounded, rounded_tail = rounded.to(tl.float16), rounded_tail.to(tl.float16)
         pool_k_ptr += kv_head * POOL_K_HEAD_STRIDE
         pool_v_ptr += kv_head * POOL_V_HEAD_STRIDE
         for block in range(start, stop, BLOCK_N):
@@ -163,6 +166,7 @@ def _extend_kernel(
             weighted, peak, total = attend(
                 rounded, rounded_tail, pool_k_ptr + slot * POOL_K_STRIDE, pool_v_ptr + slot * POOL_V_STRIDE,
                 seen, scale * k_scale, weighted, peak, total, KEY, TAIL, VALUE, LATENT, LOGIT_CAP,
+                ROUND_WEIGHTS=True,
             )  # fmt: skip
         weighted *= v_scale
 

@@ -48,11 +48,13 @@ def attend(
     VALUE: tl.constexpr,
     LATENT: tl.constexpr,
     LOGIT_CAP: tl.constexpr,
+    ROUND_WEIGHTS: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold a tile into the running sum of values, the highest score and the sum of weights.
 
     Every pointer is followed, visible or not, and a weight of 0 does not cancel a NaN. So callers fill a
-    short tile by repeating the request's own last token. Products are taken in the type of `q`.
+    short tile by repeating the request's own last token. Products are taken in the type of `q`. With
+    `ROUND_WEIGHTS` the weights are rounded to the type of the values first, even if `q` is wider.
     """
     k = load_heads(k_ptrs, KEY, q.shape[1])
     v = k if LATENT else load_heads(v_ptrs, VALUE, weighted.shape[1])
@@ -68,7 +70,8 @@ def attend(
     new_peak = tl.maximum(peak, tl.max(score, 1))
     weight = tl.exp2(score - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
+    rounded = (weight.to(v.dtype) if ROUND_WEIGHTS else weight).to(q.dtype)
     # Hopper's FP8 units accumulate in fewer bits than float32, so only one tile is summed there.
     weighted *= decay[:, None]
-    weighted = tl.dot(weight.to(q.dtype), v.to(q.dtype), weighted, max_num_imprecise_acc=v.shape[0])
+    weighted = tl.dot(rounded, v.to(q.dtype), weighted, max_num_imprecise_acc=v.shape[0])
     return weighted, new_peak, total * decay + tl.sum(weight, 1)

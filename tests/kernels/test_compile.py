@@ -39,5 +39,5 @@ def test_gqa_and_mla_compile_for_every_target(tmp_path):
     for sm, layers in {80: 2, 90: 4, 100: 4}.items():
         kinds = [kernel["kind"] for kernel in kernels if kernel["sm"] == sm]
         assert kinds.count("decode") == kinds.count("extend") == layers
-        assert kinds.count("ledger") == 4
+        assert kinds.count("ledger") == 24
     assert_decode_costs_no_more(kernels, 4)
