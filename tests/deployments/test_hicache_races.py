@@ -22,7 +22,6 @@ from kvguard.testing.harness import Harness
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InitLoadBackParams
 from sglang.srt.runtime_context import get_context, get_parallel
 
-from kvguard.pages.engine import Step
 from kvguard.sglang import backend
 from kvguard.sglang.cpu import host_pools
 from kvguard.sglang.features import hicache
@@ -210,11 +209,10 @@ def test_a_copy_that_ends_before_fused_attention_s_verdict_is_read(start, stored
     harness = start(write)
     req = harness.request(ACME, PROMPT)
     slots = harness.prefill(req)
+    harness.guard.ledger.fused = True
     harness.gate(req, slots)
     harness.forward(req, slots)
-    rows = torch.tensor([req.kv.req_pool_idx])
-    harness.guard.ledger.flags[rows] = flagged * (Kind.OWNER << 32 | 1)
-    harness.guard.read_flags(Step(1000, [req.kvguard], rows, None, None, None), [0], None)
+    harness.guard.ledger.flags[req.kv.req_pool_idx] = flagged * (Kind.OWNER << 32 | 1)
     harness.finish(req)
     if flagged:
         assert_nothing_is_kept(harness, stored)

@@ -5,7 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from kvguard.pages import Claim, Ledger, Scrubber
+from kvguard.pages import Claim, Ledger, Scrubber, Verdict
+from kvguard.pages.streams import Readback
 from kvguard_kernels.gate import gate
 from kvguard_kernels.tags import Kind, decode_fault
 
@@ -16,6 +17,10 @@ LONG = 500_000_000  # cycles: about a third of a second
 
 def cuda(*values):
     return torch.tensor(values, device="cuda")
+
+
+def check(ledger, *arguments):
+    return Verdict(Readback(ledger.check(*arguments)))
 
 
 @contextlib.contextmanager
@@ -33,10 +38,10 @@ def prefilled():
     ledger = Ledger(16, 3, 1, "cuda")
     table = torch.tensor([[0] * 5, [1, 2, 3, 4, 9], [5, 6, 7, 8, 10]], dtype=torch.int32, device="cuda")
     ledger.write_claims({1: Claim(11, 1), 2: Claim(22, 2)})
-    verdict = ledger.check(table, cuda(1, 2), cuda(4, 4), cuda(*range(1, 9)), [(0, 4), (0, 4)])
+    verdict = check(ledger, table, cuda(1, 2), cuda(4, 4), cuda(*range(1, 9)), ledger.spans([(0, 4), (0, 4)]))
     assert not verdict.read()[0].any()
     decode = (table, cuda(1, 2), cuda(5, 5), cuda(9, 10))
-    assert not ledger.check(*decode).read()[0].any()  # compiles, and repeating a step is harmless
+    assert not check(ledger, *decode).read()[0].any()  # compiles, and repeating a step is harmless
     return ledger, decode
 
 
@@ -77,7 +82,7 @@ def test_a_verdict_is_ready_while_its_forward_still_runs(prefilled):
     decode[0][2, 1] = 2
     forward = torch.cuda.Stream()
     with never_waiting():
-        verdict = ledger.check(*decode)
+        verdict = check(ledger, *decode)
     forward.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(forward):
         torch.cuda._sleep(LONG)
@@ -93,10 +98,10 @@ def test_verdicts_in_flight_keep_their_own_steps(prefilled):
     ledger.take_stray()
     torch.cuda._sleep(LONG)
     with never_waiting():
-        clean = ledger.check(*decode)
+        clean = check(ledger, *decode)
         ledger.release(page)
         ledger.write_claims({1: Claim(11, 1)})
-        bad = ledger.check(*decode)
+        bad = check(ledger, *decode)
         ledger.release(page)
     assert not ledger.saw_stray
     assert [(verdict.read()[0] != 0).tolist() for verdict in (clean, bad)] == [[False, False], [False, True]]
@@ -104,15 +109,17 @@ def test_verdicts_in_flight_keep_their_own_steps(prefilled):
     assert ledger.saw_stray
 
 
-def test_flags_are_read_after_the_forward_and_before_their_row_is_reused(prefilled):
+def test_one_copy_brings_back_the_flags_and_the_next_report(prefilled):
     ledger, decode = prefilled
-    ledger.fused, forward, fault = True, torch.cuda.Stream(), Kind.OWNER << 32 | 2
-    with torch.cuda.stream(forward):
-        torch.cuda._sleep(LONG)
+    ledger.fused, fault = True, Kind.OWNER << 32 | 2
+    decode[0][1, 1] = 6
+    torch.cuda._sleep(LONG)
+    with never_waiting():
         ledger.flags[2:].fill_(fault)
-    verdict = ledger.read_flags(decode[1], forward)
-    ledger.write_claims({2: Claim(33, 3)})
-    assert verdict.read()[0].tolist() == [0, fault]
+        flags, verdict = ledger.read_flags_and(ledger.check(*decode, None, ledger.new_report(2, 4)))
+        ledger.write_claims({2: Claim(33, 3)})
+    assert flags.read().tolist() == [0, 0, fault]
+    assert (verdict.read()[0] != 0).tolist() == [True, False]
     assert not ledger.flags.any()
 
 

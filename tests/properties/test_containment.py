@@ -12,9 +12,9 @@ from kvguard.testing.oracle import OracleHarness
 
 # isort: split
 from kvguard.errors import TicketError
-from kvguard.pages import Ledger, Scrubber, Verdict
-from kvguard.pages.engine import Step
+from kvguard.pages import Ledger, Scrubber
 from kvguard.pages.guard import PageGuard
+from kvguard.pages.streams import Readback
 from kvguard.policy import CacheSettings, Keyring
 from kvguard.sglang import namespaces
 from kvguard.sglang.tree import radix_cache
@@ -154,15 +154,14 @@ def test_kv_that_fused_attention_flags_late_is_taken_out_of_the_tree(policy):
     harness = OracleHarness(policy)
     acme = policy.namespace("acme")
     writer = start(harness, acme, PROMPT)
+    harness.guard.ledger.fused = True
     step(harness, writer)
-    row = torch.tensor([writer.kv.req_pool_idx])
-    harness.guard.ledger.flags[row] = 2 << 32 | 9
-    flagged = Step(10**6, [writer.kvguard], row, None, None, None)
-    harness.guard.read_flags(flagged, [len(PROMPT)], None)
+    harness.guard.ledger.flags[writer.kv.req_pool_idx] = 2 << 32 | 9
+    flagged = harness.guard.last_step
     harness.finish(writer)
     reader, bystander = start(harness, acme, [*PROMPT, 7, 8]), start(harness, acme, [*PROMPT, 9])
     assert (reader.cached_tokens, bystander.cached_tokens) == (13, 12)
-    harness.runtime.settle_result(flagged.number)
+    harness.runtime.settle_result(flagged)
     assert last_incident(harness, policy, reader)["kind"] == "stale_entry"
     assert bystander.kvguard.incident is None
     assert_whole(harness)
@@ -236,13 +235,13 @@ def gate_blind_to(word, mask):
     def sabotage(patch):
         gate = reference.gate
 
-        def blind(tags, claims, table, rows, lens, loc, spans, page_size):
+        def blind(tags, claims, table, rows, lens, loc, spans, page_size, out):
             start = int(spans[0, 0])
             pages = table[rows[0], :start].long()
             true = tags[pages, word]
             expected = claims[rows[0], 0] if word == 0 else torch.arange(start)
             tags[pages, word] = true & ~mask | expected & mask
-            report = gate(tags, claims, table, rows, lens, loc, spans, page_size)
+            report = gate(tags, claims, table, rows, lens, loc, spans, page_size, out)
             tags[pages, word] = true
             return report
 
@@ -252,8 +251,8 @@ def gate_blind_to(word, mask):
 
 
 def skip_the_seal(patch):
-    init = Verdict.__init__
-    patch.setattr(Verdict, "__init__", lambda self, report: init(self, report * torch.tensor([1, 0, 1])))
+    read = Readback.read
+    patch.setattr(Readback, "read", lambda self: read(self) * [1, 0, 1])
 
 
 def skip_the_checkpoint_gate(patch):

@@ -1,6 +1,7 @@
 """Which request holds each row, what it may touch, and which holders have failed."""
 
 from kvguard.errors import UnguardedError
+from kvguard.pages.byte_check import ByteCheck
 from kvguard.pages.engine import Prefix, Request
 from kvguard.pages.incidents import Incidents
 from kvguard.pages.ledger import Claim, Ledger
@@ -9,17 +10,19 @@ from kvguard.pages.ledger import Claim, Ledger
 class Claims:
     """Every rank makes the same calls in the same order, so serials and failures are the same on all."""
 
-    def __init__(self, ledger: Ledger, incidents: Incidents) -> None:
+    def __init__(self, ledger: Ledger, incidents: Incidents, byte_check: ByteCheck | None) -> None:
         self.holders: dict[int, Request] = {}
         """The request in each row."""
         self.failing: set[Request] = set()
         """The holders that have an incident."""
         self.stale: set[int] = set()
         """The nodes whose KV cannot be trusted. Whoever holds one fails."""
+        self.unwritten: dict[int, Claim] = {}
+        """The claims that the device does not have yet."""
         self._ledger = ledger
         self._incidents = incidents
         self._nodes: dict[Request, int | None] = {}
-        self._unwritten: dict[int, Claim] = {}
+        self._byte_check = byte_check
 
     def admit(self, request: Request, row: int, prefix: Prefix) -> None:
         """Give a request a claim with a new serial.
@@ -27,31 +30,37 @@ class Claims:
         A retracted request is admitted again, so the pages of its earlier admission no longer pass as its
         own.
         """
-        self.holders[row] = request
+        self.holders[row], request.row = request, row
         request.claim = Claim(request.namespace.owner, self._ledger.next_serial())
-        self.adopt(request, row, prefix)
+        self.adopt(request, prefix)
+        if self._byte_check is not None:
+            self._byte_check.expect(request, 0, prefix.length)
         if request.incident is not None:
             self.failing.add(request)
         elif prefix.node in self.stale:
             self.fail(request, "stale_entry")
 
-    def adopt(self, request: Request, row: int, prefix: Prefix) -> None:
+    def adopt(self, request: Request, prefix: Prefix) -> None:
         """Update a request's claim to the prefix that it now holds in the tree."""
         owner, serial, *_ = claim_of(request)
         public_len = min(prefix.public_len, prefix.length)
-        request.claim = self._unwritten[row] = Claim(owner, serial, public_len, prefix.length, prefix.seal)
+        request.claim = Claim(owner, serial, public_len, prefix.length, prefix.seal)
+        self.unwritten[request.row] = request.claim
         self._nodes[request] = prefix.node
 
     def drop(self, row: int) -> None:
         request = self.holders.pop(row)
         del self._nodes[request]
         self.failing.discard(request)
+        if self._byte_check is not None:
+            self._byte_check.forget(request)
+
+    def node_of(self, request: Request) -> int | None:
+        return self._nodes[request]
 
     def write(self) -> None:
-        """Send the claims that have changed to the device."""
-        if self._unwritten:
-            self._ledger.write_claims(self._unwritten)
-            self._unwritten.clear()
+        self._ledger.write_claims(self.unwritten)
+        self.unwritten.clear()
 
     def fail(self, request: Request, kind: str) -> None:
         """End a request with a new incident, unless it has one."""

@@ -67,9 +67,6 @@ class Row(Protocol):
     def request(self) -> Request: ...
 
     @property
-    def row(self) -> int: ...
-
-    @property
     def length(self) -> int: ...
 
 
@@ -88,7 +85,7 @@ class Rows:
 
     def faults(self, what: Row) -> Sequence[int]:
         self._check(what, self._guard.ledger.tags.new_zeros(1), (what.length, 0))
-        self._guard.settle()  # the ranks agree in here, so no fault is left to return
+        self._guard.settle(what.request)  # in which the ranks agree
         return ()
 
     def contain(self, what: Row, faults: Sequence[int]) -> bool:
@@ -96,8 +93,8 @@ class Rows:
 
     def _check(self, what: Row, slots: torch.Tensor, write: tuple[int, int]) -> None:
         tags = self._guard.ledger.tags
-        rows, lengths = tags.new_full((1,), what.row), tags.new_full((1,), what.length)
-        self._guard.check(Step(self._guard.last_step, [what.request], rows, lengths, slots, [write]))
+        rows, lengths = tags.new_full((1,), what.request.row), tags.new_full((1,), what.length)
+        self._guard.check(Step(self._guard.last_step + 1, [what.request], rows, lengths, slots, [write]))
 
 
 class DeviceNodes:

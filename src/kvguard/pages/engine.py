@@ -21,8 +21,9 @@ class Namespace(Protocol):
 
 
 class Request(Protocol):
-    """The guard sets `claim` and `incident`. After an incident, the engine sends and caches nothing."""
+    """The guard sets the three fields. After an incident, the engine sends and caches nothing."""
 
+    row: int
     claim: Claim | None
     incident: str | None
 
@@ -54,6 +55,10 @@ class Step(NamedTuple):
     batch: object = None
     """The engine's own batch object, for pools whose slots cannot be found through the rows."""
 
+    def start_of(self, index: int) -> int:
+        """Return a request's first new position. In decode this waits for the device."""
+        return int(self.seq_lens[index]) - 1 if self.writes is None else self.writes[index][0]
+
 
 class Entry(NamedTuple):
     """A node, and the tags that its pages must carry."""
@@ -67,6 +72,9 @@ class Tree(Protocol):
 
     def entries(self) -> list[Entry]:
         """Return the nodes that are on the device."""
+
+    def path(self, node: int) -> list[int]:
+        """Return a node and all above it, or nothing if it has been deleted."""
 
     def condemn(self, node: int) -> list[int]:
         """Make a node and all below it unmatchable, and return them."""

@@ -3,25 +3,29 @@
 The engine settles a step, that is, reads its verdicts, before anything of that step is sent, cached or freed.
 Settling only marks the failed requests and records that there is damage. Repairing the tree and the free
 lists is left to `recovery`.
+
+The scheduler prepares the next step while a forward runs, so it must never wait for the newest forward.
+Whatever is queued on the device after that forward's launch is therefore read one step later: see `is_due`.
 """
 
-import math
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from kvguard.pages.byte_check import ByteCheck, Comparison
 from kvguard.pages.claims import Claims, claim_of
 from kvguard.pages.engine import Namespace, Request, Step
 from kvguard.pages.incidents import Incidents
 from kvguard.pages.ledger import Ledger
 from kvguard.pages.pool import DevicePool
 from kvguard.pages.ranks import Ranks
-from kvguard.pages.verdict import Verdict
-from kvguard_kernels.tags import FREE, decode_fault
+from kvguard.pages.streams import Readback
+from kvguard.pages.verdict import Faults, Verdict
+from kvguard_kernels.tags import FREE, Kind, decode_fault
 
 
 @dataclass(slots=True)
@@ -31,74 +35,132 @@ class Damage:
     incidents_before: int
     wrong_from: dict[int, int] = field(default_factory=dict)
     """For each serial, the position from which its KV was computed wrongly, though its tags are right."""
+    changed_above: set[int] = field(default_factory=set)
+    """Nodes on whose path some page's bytes have changed."""
     found_stale: bool = False
 
 
-class _Pending(NamedTuple):
+@dataclass(slots=True)
+class _Gated:
+    """The checks ahead of a forward."""
+
     step: int
     requests: list[Request]
     verdict: Verdict
-    starts: Sequence[int] | torch.Tensor = ()
+    agreement: "_Agreement | None" = None
+
+
+@dataclass(slots=True)
+class _Forward:
+    """The checks within and after a forward."""
+
+    step: Step
+    comparison: Comparison | None
+    nodes: list[int | None]
+    """With a comparison: what each request held of the tree."""
+    flags: Readback | None = None
+
+
+_Agreement = tuple[Faults, Callable[[], list[int]] | None]
+"""This rank's faults, and what waits for all ranks'. That is None if no rank can have found anything."""
 
 
 class PageGuard:
     def __init__(
-        self, ledger: Ledger, incidents: Incidents, ranks: Ranks, cached: Callable[[], Iterable[Namespace]]
+        self,
+        ledger: Ledger,
+        incidents: Incidents,
+        ranks: Ranks,
+        cached: Callable[[], Iterable[Namespace]],
+        byte_check: ByteCheck | None = None,
     ) -> None:
         """`ledger` belongs to the pool whose slots the rows hold. `cached` lists the tree's namespaces."""
         self.ledger = ledger
         self.incidents = incidents
         self.ranks = ranks
-        self.claims = Claims(ledger, incidents)
+        self.byte_check = byte_check
+        self.claims = Claims(ledger, incidents, byte_check)
         self.pools: list[DevicePool] = []
         """The pools on the device. The first is the one that rows point into. The rest rely on its check."""
         self.damage: Damage | None = None
         self.pages_checked = 0
         self.last_step = 0
+        """The newest forward that has been launched."""
         self.last_flagged = 0
-        """The newest step that ran with fused attention."""
+        """The newest forward with a verdict that is ready only after it."""
+        self._last_result = 0
         self._cached = cached
-        self._gated: deque[_Pending] = deque()
-        self._flagged: deque[_Pending] = deque()
+        self._gated: deque[_Gated] = deque()
+        self._forwards: deque[_Forward] = deque()
 
-    def check(self, step: Step) -> None:
-        """Launch each pool's check. The step's requests must have been admitted. Never waits."""
-        self.claims.write()
+    def check(self, step: Step) -> Verdict:
+        """Launch each pool's check, and one copy of their report. The requests must have been admitted.
+
+        A check between forwards takes the number of the next one.
+        """
+        if self.claims.unwritten:
+            self._copy_flags()  # a new claim clears its row's flag
+            self.claims.write()
+        unflagged = self._unflagged()
+        splits = [pool.splits(len(step.requests)) for pool in self.pools]
+        report = self.ledger.new_report(len(step.requests), sum(splits))
+        spans = None if step.writes is None else self.ledger.spans(step.writes)
+        for pool, out in zip(self.pools, report.split_with_sizes(splits, 1), strict=True):
+            pool.check(step, spans, out)
+        if unflagged is None:
+            verdict = Verdict(Readback(report))
+        else:  # the last forward's flags come back in the same copy
+            unflagged.flags, verdict = self.ledger.read_flags_and(report)
+        self._gated.append(_Gated(step.number, step.requests, verdict))
+        return verdict
+
+    def launched(self, step: Step, stream: torch.cuda.Stream | None) -> None:
+        """Call once a checked forward has been launched on `stream`."""
         self.last_step = step.number
-        for pool in self.pools:
-            self._gated.append(_Pending(step.number, step.requests, pool.check(step)))
+        if self.ledger.fused and stream is not None:
+            # Every layer reads tags and claims, and raises flags. Nothing may touch those until it is done.
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
+        comparison = self.byte_check and self.byte_check.compare(step.requests)
+        if self.ledger.fused or comparison:
+            nodes = list(map(self.claims.node_of, step.requests)) if comparison else []
+            self._forwards.append(_Forward(step, comparison or None, nodes))
+            self.last_flagged = step.number
+        if not self.ranks.alone:
+            # The gate's verdict is ready before the forward begins, so the ranks agree while that runs.
+            for gated in self._gated:
+                gated.agreement = gated.agreement or self._propose(self._read(gated))
 
-    def read_flags(
-        self, step: Step, starts: Sequence[int] | torch.Tensor, stream: torch.cuda.Stream | None
-    ) -> None:
-        """Queue the reading of fused attention's flags. `starts` are the first positions written."""
-        verdict = self.ledger.read_flags(step.rows, stream)
-        self._flagged.append(_Pending(step.number, step.requests, verdict, starts))
-        self.last_flagged = step.number
+    def is_due(self, number: int) -> bool:
+        """Say whether work that was queued ahead of this forward can be waited for. All ranks say the same.
 
-    def settle(self, through: float = math.inf) -> None:
-        """Read the pools' verdicts, up to the step `through`.
-
-        A check does not queue behind the running forward, so its verdict is ready even before the previous
-        step's result.
+        It can once that forward is launched, or if the engine has already waited for the one before.
         """
-        while self._gated and self._gated[0].step <= through:
-            self._read(self._gated.popleft())
+        return number <= self.last_step + (self._last_result >= self.last_step)
 
-    def settle_forwards(self, through: int) -> None:
-        """Read fused attention's verdicts too, which are ready only when their forward is.
+    def settle(self, *requests: Request, everything: bool = False) -> None:
+        """Read the gate's verdicts that are due, and all that concern these requests."""
+        gated = self._gated
+        while gated and (
+            everything
+            or self.is_due(gated[0].step)
+            or any(request in pending.requests for pending in gated for request in requests)
+        ):
+            self._settle_next()
 
-        Waiting for those before each insert would stall the scheduler for a whole forward. So the KV of a
-        step in which attention found a fault may be in the tree already. It is noted in `wrong_from`, and
-        quarantine takes it out before any request that has read it gets a result.
+    def settle_result(self, step: int) -> None:
+        """Read all verdicts on a forward that is done, or that the engine is about to wait for.
+
+        Fused attention's flags and the checksums are ready only now. Waiting for those before an insert would
+        stall the scheduler. So what a step wrote may be in the tree when it fails, and is taken out again
+        before any reader's result leaves.
         """
-        self.settle(through)
-        while self._flagged and self._flagged[0].step <= through:
-            pending = self._flagged.popleft()
-            for index in self._read(pending):
-                wrong_from, serial = self.suspect().wrong_from, claim_of(pending.requests[index]).serial
-                start = int(pending.starts[index])
-                wrong_from[serial] = min(start, wrong_from.get(serial, start))
+        self._last_result = max(self._last_result, step)
+        while self._gated and self._gated[0].step <= step:
+            self._settle_next()
+        while self._forwards and self._forwards[0].step.number <= step:
+            if len(self._forwards) == 1:
+                self._copy_flags()
+            self._settle_forward(self._forwards.popleft())
 
     def suspect(self) -> Damage:
         """Note that some rank has seen a fault. All ranks must call this at the same point."""
@@ -116,19 +178,56 @@ class PageGuard:
             fewest = -self.ranks.highest([-len(pages)])[0]
             pool.free(pages[:fewest], serial)
 
-    def _read(self, pending: _Pending) -> list[int]:
-        """Fail the step's bad requests, on every rank, and return their places in the batch."""
-        found, pages = pending.verdict.read()
+    def _unflagged(self) -> _Forward | None:
+        """Return the forward whose flags have not been copied yet. Only the newest can be that."""
+        newest = self._forwards[-1] if self._forwards and self.ledger.fused else None
+        return newest if newest is not None and newest.flags is None else None
+
+    def _copy_flags(self) -> None:
+        if (forward := self._unflagged()) is not None:
+            forward.flags = Readback(self.ledger.flags)
+
+    def _read(self, gated: _Gated) -> Faults:
+        found, pages = gated.verdict.read()
         self.pages_checked += pages
+        return found
+
+    def _settle_next(self) -> None:
+        gated = self._gated.popleft()
+        self._conclude(gated.requests, gated.agreement or self._propose(self._read(gated)))
+
+    def _settle_forward(self, forward: _Forward) -> None:
+        requests = forward.step.requests
+        found = forward.comparison.read() if forward.comparison else np.zeros(len(requests), np.int64)
+        if forward.flags is not None and np.count_nonzero(flags := forward.flags.read()):
+            found = np.maximum(found, flags[[request.row for request in requests]])
+        for index in self._conclude(requests, self._propose(found)):
+            damage, serial, start = (
+                self.suspect(),
+                claim_of(requests[index]).serial,
+                forward.step.start_of(index),
+            )
+            damage.wrong_from[serial] = min(start, damage.wrong_from.get(serial, start))
+            if forward.nodes and (node := forward.nodes[index]) is not None:
+                damage.changed_above.add(node)
+
+    def _propose(self, found: Faults) -> _Agreement:
         stray = self.ledger.saw_stray
         if self.ranks.alone and not stray and not np.count_nonzero(found):
+            return found, None
+        return found, self.ranks.start([*found.tolist(), stray])
+
+    def _conclude(self, requests: list[Request], agreement: _Agreement) -> list[int]:
+        """Fail the bad requests, on every rank, and return their places in the batch."""
+        found, wait = agreement
+        if wait is None:
             return []
-        *faults, anywhere = self.ranks.highest([*found.tolist(), stray])
-        bad = [index for index, fault in enumerate(faults) if fault]
-        if anywhere or bad:
+        *faults, stray = wait()
+        bad = list(itertools.compress(range(len(faults)), faults))
+        if stray or bad:
             self.suspect()
         for index in bad:
-            if (request := pending.requests[index]).incident is None:
+            if (request := requests[index]).incident is None:
                 self._fail(request, faults[index], seen_here=found[index] == faults[index])
         return bad
 
@@ -138,7 +237,7 @@ class PageGuard:
         self.claims.set_incident(request, incident)
         if seen_here:  # only the rank that saw the fault can look the page up
             tenant, owner = request.namespace.tenant, self._owner_of(page)
-            known = None if kind in (kind.SEAL, kind.STATE) else position
+            known = None if kind in (Kind.SEAL, Kind.STATE) else position
             self.incidents.log(incident, kind.name.lower(), tenant, owner, page, known)
 
     def _owner_of(self, page: int | None) -> str | None:

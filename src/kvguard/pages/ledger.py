@@ -1,18 +1,21 @@
 """The ledger: a tag for every page and a claim for every row, on the KV pool's device.
 
-Every method but `read_flags` must run on the one stream that writes rows and allocates pages. Tags then
-never race with the gate. Only `owner_of`, `take_stray` and `holds` wait for the device.
+Every method must run on the one stream that writes rows and allocates pages. Tags then
+never race with the gate. Only `owner_of` and `take_stray` wait for the device.
 """
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
+from kvguard.pages.streams import Readback
 from kvguard.pages.verdict import Verdict
 from kvguard_kernels import reference
 from kvguard_kernels.gate import gate
+from kvguard_kernels.report import REPORT_WORDS, split_count
 from kvguard_kernels.tags import CLAIM_WORDS, POSITION_BITS
 from kvguard_kernels.untag import ANY_SERIAL, untag
 
@@ -43,7 +46,10 @@ class Ledger:
         self.page_size = page_size
         self.tags = torch.zeros((num_pages, 2), dtype=torch.int64, device=device)
         self.claims = torch.zeros((num_rows, CLAIM_WORDS), dtype=torch.int64, device=device)
-        self.flags = torch.zeros(num_rows, dtype=torch.int64, device=device)
+        # Room for a report follows the flags, so that one copy can bring both back.
+        most = max((size * split_count(size, self.tags.device) for size in range(num_rows)), default=0)
+        self._flags_and_report = self.tags.new_zeros(num_rows + most * REPORT_WORDS)
+        self.flags = self._flags_and_report[:num_rows]
         self.fused = False
         """Whether an attention backend sets `flags`."""
         self._cuda = self.tags.is_cuda
@@ -53,7 +59,6 @@ class Ledger:
         self._stray = torch.zeros(1, dtype=torch.int64, device=device)
         self._stray_copy = torch.zeros(1, dtype=torch.int64, pin_memory=self._cuda)
         self._stray_view = self._stray_copy.numpy()
-        self._flags_read: torch.cuda.Event | None = None
 
     def beside(self, num_pages: int, page_size: int) -> "Ledger":
         """Return a ledger for a model's second pool. Both ledgers record stray frees in the same place."""
@@ -69,38 +74,40 @@ class Ledger:
         words = self.upload([(row, *claim[:-1], _signed(claim.seal)) for row, claim in claims.items()])
         rows = words[:, 0]
         if self.fused:
-            if self._flags_read is not None:
-                torch.cuda.current_stream(self.tags.device).wait_event(self._flags_read)
             self.flags[rows] *= self.claims[rows, 1] == words[:, 2]
         self.claims[rows] = words[:, 1:]
+
+    def spans(self, writes: Sequence[tuple[int, int]]) -> torch.Tensor:
+        """Turn each request's first new position and count into what the kernels take."""
+        offsets = itertools.accumulate((count for _, count in writes), initial=0)
+        return self.upload([(start, at) for (start, _), at in zip(writes, offsets, strict=False)])
+
+    def new_report(self, batch_size: int, splits: int) -> torch.Tensor:
+        """Its copy to the host must be queued before the next is asked for."""
+        shape = batch_size, splits, REPORT_WORDS
+        if not self.fused:
+            return self.tags.new_empty(shape)
+        return self._flags_and_report[len(self.flags) :][: math.prod(shape)].view(shape)
+
+    def read_flags_and(self, report: torch.Tensor) -> tuple[Readback, Verdict]:
+        """Copy fused attention's flags and the latest `new_report` to the host, together."""
+        rows = len(self.flags)
+        both = Readback(self._flags_and_report[: rows + report.numel()])
+        return both.part(lambda w: w[:rows]), Verdict(both.part(lambda w: w[rows:].view(report.shape)))
 
     def check(
         self,
         req_to_token: torch.Tensor,
         rows: torch.Tensor,
         seq_lens: torch.Tensor,
-        out_cache_loc: torch.Tensor,
-        writes: Sequence[tuple[int, int]] | None = None,
-    ) -> Verdict:
-        """Launch the gate. `writes` has each request's first new position and count; None means decode."""
-        spans = None
-        if writes is not None:
-            offsets = itertools.accumulate((count for _, count in writes), initial=0)
-            spans = self.upload([(start, at) for (start, _), at in zip(writes, offsets, strict=False)])
-        return Verdict(
-            self._gate(
-                self.tags, self.claims, req_to_token, rows, seq_lens, out_cache_loc, spans, self.page_size
-            )
+        slots: torch.Tensor,
+        spans: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Launch the gate, and return its report. No `spans` means decode."""
+        return self._gate(
+            self.tags, self.claims, req_to_token, rows, seq_lens, slots, spans, self.page_size, out
         )
-
-    def read_flags(self, rows: torch.Tensor, forward_stream: torch.cuda.Stream | None) -> Verdict:
-        """Queue the reading of fused attention's flags behind the forward that was just launched."""
-        with torch.cuda.stream(forward_stream):
-            if forward_stream is not None:
-                rows.record_stream(forward_stream)
-            verdict = Verdict.of(self.flags[rows])
-        self._flags_read = verdict.copied
-        return verdict
 
     def take(self, slots: torch.Tensor, owner: int, serial: int, start: int) -> torch.Tensor:
         """Tag the new pages that a copy is about to fill. The first holds the token at position `start`.
@@ -140,16 +147,16 @@ class Ledger:
     def owner_of(self, page: int) -> int:
         return int(self.tags[page, 0].item())
 
-    def holds(self, slots: torch.Tensor, runs: Sequence[Run]) -> list[bool]:
-        """Say for each run whether its slots carry its tags. `slots` holds all runs' slots, in order."""
+    def wrong_slots(self, slots: torch.Tensor, runs: Sequence[Run]) -> torch.Tensor:
+        """Count each run's slots that do not carry its tags. `slots` holds all runs' slots, in order."""
         owner, serial, start, length = self.upload(runs).unbind(1)
-        run = torch.arange(len(runs), device=slots.device).repeat_interleave(length)
+        run = torch.repeat_interleave(length, output_size=len(slots))
         position = torch.arange(len(run), device=slots.device) + (start + length - length.cumsum(0))[run]
         page = slots // self.page_size
         tag = self.tags[page * ((page > 0) & (page < len(self.tags)))]
         stamp = serial[run] << POSITION_BITS | position // self.page_size
         wrong = (tag[:, 0] != owner[run]) | (tag[:, 1] != stamp) | ((slots - position) % self.page_size != 0)
-        return list((run[wrong].bincount(minlength=len(runs)) == 0).tolist())
+        return torch.zeros_like(length).index_add_(0, run, wrong.long())
 
     def serials(self) -> torch.Tensor:
         """Return every page's serial; a free page's is 0."""

@@ -12,7 +12,7 @@ from kvguard.errors import UnguardedError
 from kvguard.pages.engine import Entry, Step
 from kvguard.pages.ledger import Ledger, Run
 from kvguard.pages.scrubber import Scrubber
-from kvguard.pages.verdict import Verdict
+from kvguard_kernels.report import split_count
 from kvguard_kernels.tags import POSITION_BITS
 from kvguard_kernels.untag import ANY_SERIAL
 
@@ -45,13 +45,21 @@ class Pool(abc.ABC):
 
     def holds(self, entries: Sequence[Entry]) -> list[bool]:
         """Say for each node whether its pages in this pool still carry its tags. Waits for the device."""
-        found = {e.node: (s, self.run_of(e)) for e in entries if (s := self.slots_of(e.node)) is not None}
-        whole = {node: (slots, run) for node, (slots, run) in found.items() if len(slots) == run.length}
-        sound = dict.fromkeys(found, False)
+        return [not wrong for wrong in self.wrong_slots(entries).tolist()]
+
+    def wrong_slots(self, entries: Sequence[Entry]) -> torch.Tensor:
+        """Return a number for each node, which is 0 if `holds`. Never waits."""
+        found = {
+            i: (s, self.run_of(e)) for i, e in enumerate(entries) if (s := self.slots_of(e.node)) is not None
+        }
+        whole = {i: (slots, run) for i, (slots, run) in found.items() if len(slots) == run.length}
+        wrong = self.ledger.upload([i in found and i not in whole for i in range(len(entries))])
         if whole:
             slots, runs = zip(*whole.values(), strict=True)
-            sound.update(zip(whole, self.ledger.holds(torch.cat(slots), runs), strict=True))
-        return [sound.get(entry.node, True) for entry in entries]
+            wrong.index_add_(
+                0, self.ledger.upload(list(whole)), self.ledger.wrong_slots(torch.cat(slots), runs)
+            )
+        return wrong
 
     def release(self, pages: torch.Tensor, serial: int) -> None:
         """Untag and zero those of `pages` that carry `serial`. The free list stays as it is. Never waits."""
@@ -95,8 +103,15 @@ class DevicePool(Pool):
     """A pool that forwards read and write."""
 
     @abc.abstractmethod
-    def check(self, step: Step) -> Verdict:
-        """Tag the step's new pages, check all that it touches, and point bad slots at page 0. Never waits."""
+    def check(self, step: Step, spans: torch.Tensor | None, out: torch.Tensor) -> None:
+        """Tag the step's new pages, check all that it touches, and point bad slots at page 0. Never waits.
+
+        `spans` are the step's writes, on the device. The faults go into `out`, a part of the step's report.
+        """
+
+    def splits(self, batch_size: int) -> int:
+        """Return how many splits of the report `check` fills."""
+        return split_count(batch_size, self.ledger.tags.device)
 
     def heal(self, serials: Sequence[int], nodes: Sequence[int]) -> None:
         """Also rebuild the free list from the tags, since a stray free may have put a page in use on it."""

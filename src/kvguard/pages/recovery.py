@@ -23,6 +23,7 @@ class Healer:
         If not, note the damage, so that it is healed before SGLang's own check would stop the server.
         """
         guard = self.guard
+        guard.settle(everything=True)
         sound = all(pool.adds_up() for pool in guard.pools) and not guard.ledger.saw_stray
         if guard.ranks.highest([not sound])[0]:
             guard.suspect()
@@ -31,17 +32,24 @@ class Healer:
         """Say for each node whether any of its pages on this rank, in any pool, is no longer its own."""
         return [not all(held) for held in zip(*(p.holds(entries) for p in self.guard.pools), strict=True)]
 
+    def _changed_bytes(self, damage: Damage) -> set[int]:
+        """Return the nodes that have caused a checksum's mismatch on this rank."""
+        suspects = {above for node in damage.changed_above for above in self.tree.path(node)}
+        damage.changed_above.clear()
+        check, slots_of = self.guard.byte_check, self.guard.pools[0].slots_of
+        return {n for n in suspects if check and (slots := slots_of(n)) is not None and check.changed(slots)}
+
     def quarantine(self) -> None:
         """Condemn the stale nodes and fail the requests that hold them. Does nothing without damage."""
         if (damage := self.guard.damage) is None:
             return
         claims = self.guard.claims
         entries = [entry for entry in self.tree.entries() if entry.node not in claims.stale]
-        for (node, run), lost in zip(
-            entries, self.guard.ranks.highest(self.lost_pages(entries)), strict=True
-        ):
+        changed = self._changed_bytes(damage)
+        wrong = [lost or e.node in changed for e, lost in zip(entries, self.lost_pages(entries), strict=True)]
+        for (node, run), is_wrong in zip(entries, self.guard.ranks.highest(wrong), strict=True):
             end = run.start + run.length
-            if lost or end > damage.wrong_from.get(run.serial, end):
+            if is_wrong or end > damage.wrong_from.get(run.serial, end):
                 claims.stale.update(self.tree.condemn(node))
                 damage.found_stale = True
         damage.wrong_from.clear()
@@ -56,7 +64,7 @@ class Healer:
         guard, claims = self.guard, self.guard.claims
         if (damage := guard.damage) is None:
             return
-        guard.settle()
+        guard.settle(everything=True)
         self.quarantine()
         self.tree.sweep()
         claims.stale = set(filter(self.tree.is_condemned, claims.stale))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from kvguard.pages.streams import behind_forwards
 from kvguard_kernels import reference
 from kvguard_kernels.scrub import layout_of, scrub
 
@@ -35,14 +36,9 @@ class Scrubber:
         if not pages.is_cuda:
             reference.scrub(self.buffers, pages, self._num_pages)
             return
-        current = torch.cuda.current_stream(pages.device)
-        stream = self._stream or current
-        if stream != current:
-            stream.wait_stream(current)  # the current stream may still be computing `pages`
-            pages.record_stream(stream)
-        with torch.cuda.stream(stream):
+        with behind_forwards(self._stream, pages):
             scrub(self._layout, pages, self._num_pages)
-        self._done = stream.record_event()
+            self._done = torch.cuda.current_stream(pages.device).record_event()
 
     def scrub_all(self) -> None:
         self.scrub(torch.arange(self._num_pages, device=self._layout.device))

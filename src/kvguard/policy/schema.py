@@ -115,6 +115,13 @@ class PrefixTable(Table):
 class GuardTable(Table):
     check_pages: bool = True
     scrub: bool = True
+    check_bytes: bool = False
+
+    @model_validator(mode="after")
+    def _bytes_need_pages(self) -> Self:
+        if self.check_bytes and not self.check_pages:
+            raise ValueError("check_bytes needs check_pages = true")
+        return self
 
 
 class LimitsTable(Table):

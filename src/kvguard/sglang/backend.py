@@ -8,12 +8,15 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
 
 from kvguard.cache.public import PublicPrefixes
 from kvguard.errors import PolicyError
 from kvguard.events import EventLog
 from kvguard.pages import Ledger, Scrubber
+from kvguard.pages.byte_check import ByteCheck
+from kvguard.pages.checksum import Checksums
 from kvguard.pages.guard import PageGuard
 from kvguard.pages.incidents import Incidents
 from kvguard.pages.ranks import Ranks
@@ -59,13 +62,13 @@ def create(ctx: Any) -> GuardedRadixCache:
             dataclasses.replace(ctx, params=params), cache_class=cache_class
         ),
         hicache.TieredRadixCache if ctx.enable_hierarchical_cache else GuardedRadixCache,
+        forward_stream,
     )
     hicache.install(runtime, setting)
     try:
         runtime.cache.configure(policy.shares, policy.unlisted_settings)
     except PolicyError as error:
         raise PolicyError(f"{policy.path}: {error}") from None
-    runtime.forward_stream = forward_stream
     runtime.in_force, runtime.given_up = features.in_force(ctx.server_args), given_up
     for sentence in given_up:
         logger.warning("kvguard: %s", sentence)
@@ -80,6 +83,7 @@ def assemble(
     scrubber: Scrubber | None,
     build: Callable[[Any, Any], GuardedRadixCache] = lambda params, cache_class: cache_class(params),
     cache_class: type[GuardedRadixCache] = GuardedRadixCache,
+    forward_stream: torch.cuda.Stream | None = None,
 ) -> Runtime:
     """Put the runtime together. It needs no model, so tests and benchmarks call this too.
 
@@ -92,10 +96,15 @@ def assemble(
         boot = ranks.highest([secrets.randbits(63)])[0]
         mac = functools.partial(policy.keyring.mac, "incident")
         incidents = Incidents(mac, EventLog(policy.event_log), ranks.rank, boot)
-        guard = PageGuard(ledger, incidents, ranks, lambda: cache.tree_core.namespaces())
+        byte_check = None
+        if policy.guard.check_bytes:
+            checksums = Checksums(layouts.page_buffers(params.token_to_kv_pool_allocator) or ())
+            table = params.req_to_token_pool.req_to_token
+            byte_check = ByteCheck(checksums, table, ledger.page_size, forward_stream)
+        guard = PageGuard(ledger, incidents, ranks, lambda: cache.tree_core.namespaces(), byte_check)
     cache: GuardedRadixCache = build(params, functools.partial(cache_class, public=public, guard=guard))
     healer = None if guard is None else Healer(guard, TreeView(cache))
-    runtime = Runtime(policy, cache, ranks, guard, healer, scrubber)
+    runtime = Runtime(policy, cache, ranks, guard, healer, scrubber, forward_stream)
     runtime.add_pool(FullPool(cache, ledger, scrubber))
     for feature in _POOLS:
         feature.install(runtime)

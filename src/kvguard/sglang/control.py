@@ -24,8 +24,8 @@ _PURGE_POLL_SECONDS = 0.05
 async def status(tokenizer_manager: Any) -> list[dict[str, Any]]:
     """Return what each replica guards, holds and has counted since it started.
 
-    Keys: `features` (names in force), `given_up` (sentences), `check_pages`, `scrub`, `pool_tokens`,
-    `free_tokens`, `held_tokens` (for aborted transfers),
+    Keys: `features` (names in force), `given_up` (sentences), `check_pages`, `check_bytes`, `scrub`,
+    `pool_tokens`, `free_tokens`, `held_tokens` (for aborted transfers),
     `public_tokens`, `cached_tokens` (by share), `pages_checked`, `violations` (by kind),
     `reservations_broken`, `storage_rejects`.
     """

@@ -27,6 +27,7 @@ class RequestState:
     public_len: int = 0
     pins_version: int = -1
     """The `Pins.version` for which `public_len` was computed."""
+    row: int = 0
     claim: Claim | None = field(default=None, repr=False)
     incident: str | None = None
     """Once set, nothing more of this request is sent or cached."""

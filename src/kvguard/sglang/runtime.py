@@ -99,7 +99,7 @@ class Runtime:
         """Read every verdict that bears on a step's result, and return the requests that have failed."""
         if self.healer is None:
             return frozenset()
-        self.healer.guard.settle_forwards(step)
+        self.healer.guard.settle_result(step)
         self.healer.quarantine()
         return self.healer.guard.claims.failing
 

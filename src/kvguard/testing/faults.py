@@ -28,6 +28,7 @@ FaultKind = Literal[
     "freed_twice",  # the same, twice
     "free_page_freed",  # a page on the free list is freed again
     "kv_indices",  # the Triton backend's own list names `other`'s slot, after the gate has run
+    "flipped_bit",  # bit `value` of the position's KV, in the last layer; the tags stay right
     # With HiCache, as the victim's prefix is about to be loaded back from the host:
     "loaded_into_use",  # the allocator hands out a page of `other`'s for it
     "foreign_host_page",  # its node names a host page of `other`'s

@@ -165,7 +165,9 @@ class Harness:
             rows, lens = torch.tensor([req.kv.req_pool_idx]), torch.tensor([end])
             steps.admit(self.guard, self.cache, [req])
             writes = [(end - len(slots), len(slots))]
-            self.guard.check(Step(next(self._numbers), [req.kvguard], rows, lens, slots, writes))
+            step = Step(next(self._numbers), [req.kvguard], rows, lens, slots, writes)
+            self.guard.check(step)
+            self.guard.launched(step, None)
 
     def checkpoint(self, req: Any) -> None:
         common.checkpoint_kv_cache(req, self.cache)

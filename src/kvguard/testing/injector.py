@@ -174,6 +174,10 @@ class _Injector:
             case "free_page_freed":
                 page = int(self._allocator.free_pages[0])
                 self._free_to_front(page)
+            case "flipped_bit":
+                pool = self._allocator.get_kvcache()
+                buffer = pool.kv_buffer[-1] if hasattr(pool, "kv_buffer") else pool.v_buffer[-1]
+                buffer[int(row[at])].view(torch.uint8).flatten()[fault.value // 8] ^= 1 << fault.value % 8
             case "kv_indices":
                 self._corrupt_kv_indices(index, at, int(other[at]))
                 page = int(other[at]) // size

@@ -99,7 +99,7 @@ def state_machine(policy: Policy, faults: bool = True, guarded: bool = True) -> 
         def deliver(self) -> None:
             """Read the results, as the scheduler does before it sends them."""
             if self.harness.guard is not None:
-                self.harness.guard.settle()
+                self.harness.guard.settle_result(self.harness.guard.last_step)
             for req in self.unjudged:
                 failed = guarded and req.kvguard.incident is not None
                 require(failed or not req.read_foreign, "a request read another namespace's KV unnoticed")

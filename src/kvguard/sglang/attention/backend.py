@@ -7,7 +7,6 @@ every other way from this backend to the pool is refused.
 from typing import Any, NoReturn
 
 import torch
-from sglang.srt.layers.attention.base_attn_backend import SharedReadEnds
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from torch import Tensor
 
@@ -35,12 +34,6 @@ class GuardedAttnBackend(TritonAttnBackend):
         self.extend_attention_fwd = uncompiled(self._extend)
         for name in _UNCHECKED_KERNELS:
             setattr(self, name, _unchecked)
-
-    def shared_read_ends(self, fm: Any) -> Any:
-        # Every layer reads tags and claims, so the scheduler must wait for the whole forward. If it went on
-        # earlier, it would free this step's duplicate pages while the last layers still check them, and they
-        # would raise a false alarm.
-        return SharedReadEnds.POST_REPLAY
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         self._note_requests(forward_batch)

@@ -14,13 +14,14 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 
-from kvguard.pages import Ledger, Scrubber, Verdict
+from kvguard.pages import Ledger, Scrubber
 from kvguard.pages.engine import Step
 from kvguard.pages.pool import DevicePool, or_zero
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.pools import layouts
 from kvguard.sglang.scopes import FREER, passing
 from kvguard.sglang.tree.radix_cache import GuardedRadixCache
+from kvguard_kernels.warmup import warm_ledger
 
 
 class AllocatorPool(DevicePool):
@@ -140,10 +141,12 @@ class FullPool(AllocatorPool):
         self.name = type(outer.get_kvcache()).__name__
         self.copyable = layouts.is_plain(outer)
         super().__init__(cache, layouts.full_allocator(outer), ledger, scrubber)
+        if cache.req_to_token_pool.req_to_token.is_cuda and (ledger or scrubber):
+            warm_ledger(self.allocator.page_size, cache.req_to_token_pool.req_to_token.device)
 
-    def check(self, step: Step) -> Verdict:
+    def check(self, step: Step, spans: torch.Tensor | None, out: torch.Tensor) -> None:
         table = self.cache.req_to_token_pool.req_to_token
-        return self.ledger.check(table, step.rows, step.seq_lens, step.slots, step.writes)
+        self.ledger.check(table, step.rows, step.seq_lens, step.slots, spans, out)
 
     def make_room(self, pages: int) -> None:
         self.cache.make_room(pages * self.allocator.page_size)

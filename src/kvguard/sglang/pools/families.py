@@ -71,6 +71,8 @@ def _refusals(ctx: _Context, policy: Policy, setting: features.Settings) -> Iter
     speculates = setting("speculative_algorithm") is not None
     if policy.public_prefixes and (ctx.disable_radix_cache or hybrid or speculates):
         yield "public_prefixes, which need the radix cache, one KV pool and no speculative decoding"
+    if policy.guard.check_bytes and hybrid:
+        yield "`check_bytes = true` under [guard], which covers neither sliding-window pools nor Mamba states"
     if speculates and (hybrid or not layouts.draft_pools(allocator)):
         yield "--speculative-algorithm, which needs a target and a draft with one KV pool each"
     moves_kv = ctx.enable_hierarchical_cache or setting("disaggregation_mode") not in (None, "null")

@@ -30,6 +30,7 @@ def _status(scheduler: Scheduler, runtime: Runtime) -> dict[str, Any]:
         "features": runtime.in_force,
         "given_up": runtime.given_up,
         "check_pages": guard is not None,
+        "check_bytes": guard is not None and guard.byte_check is not None,
         "scrub": runtime.scrubber is not None,
         "pool_tokens": cache.shares.pool_tokens,
         "held_tokens": sum(req.kv.kv_allocated_len for req in runtime.held()),

@@ -58,9 +58,7 @@ def _run_batch(original: Hook, scheduler: Any, batch: Batch, *args: Any, **kwarg
         steps.admit(guard, runtime.cache, batch.reqs)
     guard.check(step)
     result = original(scheduler, batch, *args, **kwargs)
-    if guard.ledger.fused:
-        starts = batch.seq_lens_cpu - 1 if step.writes is None else [start for start, _ in step.writes]
-        guard.read_flags(step, starts, runtime.forward_stream)
+    guard.launched(step, runtime.forward_stream)
     return result
 
 

@@ -17,6 +17,7 @@ from kvguard.cache.public import PublicPrefixes
 from kvguard.cache.shares import Share
 from kvguard.cache.victims import Demand
 from kvguard.errors import PolicyError
+from kvguard.pages.byte_check import ByteCheck
 from kvguard.pages.claims import claim_of
 from kvguard.pages.engine import Prefix
 from kvguard.pages.guard import PageGuard
@@ -75,15 +76,32 @@ class GuardedRadixCache(UnifiedRadixCache):
         warms = state.namespace is self.pins.public.namespace
         if warms:
             up_to = min(up_to, len(req.origin_input_ids))
+        held = req.kv.cache_protected_len
         # An insert frees those of the request's pages whose tokens were already cached.
         with passing(INSERTER, Inserter(state.namespace, serial, state.public_len)), passing(FREER, serial):
             super().checkpoint(req, up_to=up_to, **kwargs)
+        if self._guard is not None and self._guard.byte_check is not None:
+            self._note_bytes(self._guard.byte_check, req, held)
         if not req.finished():
             if self._guard is not None:
-                self._guard.claims.adopt(state, req.kv.req_pool_idx, self.prefix_of(req))
+                self._guard.claims.adopt(state, self.prefix_of(req))
             self._enforce_cap(self.shares.resident.get(state.namespace.share))
         elif warms:
             self.pins.pin(req)
+
+    def _note_bytes(self, byte_check: ByteCheck, req: Req, held: int) -> None:
+        """After a checkpoint, the path beyond `held` is new, or has replaced the request's duplicates."""
+        end, adopted, new = req.kv.cache_protected_len, held, []
+        for node in self.tree_core.path(req.last_node) if end > held and req.last_node is not None else ():
+            if self.tree_core.origins[node.id].serial != claim_of(req.kvguard).serial:
+                adopted = max(adopted, end)
+            elif (slots := node.component_data[FULL].value) is not None:
+                new.append(slots)
+            if (end := end - len(node.key)) <= held:
+                break
+        if new:
+            byte_check.record(torch.cat(new))
+        byte_check.expect(req.kvguard, held, adopted)
 
     def insert(self, params: Any) -> Any:
         if (inserter := INSERTER.get()) is not None and inserter.public_len:
@@ -96,7 +114,7 @@ class GuardedRadixCache(UnifiedRadixCache):
         SGLang caches a step's pages before it reads that step's result, so the verdicts are settled first.
         """
         if self._guard is not None:
-            self._guard.settle()
+            self._guard.settle(req.kvguard)
         state, core = req.kvguard, self.tree_core
         public = state.namespace is self.pins.public.namespace
         if (

@@ -13,6 +13,9 @@ class TreeView:
         core = self._core
         return [core.entry(node, start) for node, start in core.walk(core.root_node) if not node.evicted]
 
+    def path(self, node: int) -> list[int]:
+        return [above.id for above in self._core.path(node)] if node in self._core.origins else []
+
     def condemn(self, node: int) -> list[int]:
         """If a public prefix is among the nodes, all are unpinned and the warm-up computes them again."""
         top = self._core.node(node)

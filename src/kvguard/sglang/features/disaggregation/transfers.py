@@ -37,10 +37,6 @@ class Transfer(NamedTuple):
         return self.req.kvguard
 
     @property
-    def row(self) -> int:
-        return self.req.kv.req_pool_idx
-
-    @property
     def length(self) -> int:
         return self.req.kv.kv_allocated_len
 

@@ -77,7 +77,7 @@ class HostPool(Pool):
         Return whether so.
         """
         slots = slots + self._size
-        own = len(slots) == entry.run.length and self.ledger.holds(slots, [self.run_of(entry)])[0]
+        own = len(slots) == entry.run.length and not self.ledger.wrong_slots(slots, [self.run_of(entry)])
         if own:
             self.release(slots[:: self._size] // self._size, ANY_SERIAL)
         return own

@@ -41,7 +41,7 @@ class TieredRadixCache(GuardedRadixCache):
         self._copied += map(self.tree_core.node, self.ongoing_write_through[ack_id].publish_node_ids)
         if self._guard is not None:
             # The copy waited for these forwards, so their flags are ready.
-            self._guard.settle_forwards(self._queued_after.pop(ack_id))
+            self._guard.settle_result(self._queued_after.pop(ack_id))
         super()._finish_write_through_ack(ack_id)
 
     # These two methods turn off shortcuts of SGLang 1.0. The first would let a node leave the device before

@@ -10,8 +10,8 @@ from typing import Any, cast
 
 import torch
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from torch.nn.utils.rnn import pad_sequence
 
-from kvguard.pages import Verdict
 from kvguard.pages.claims import claim_of
 from kvguard.pages.engine import Entry, Step
 from kvguard.pages.ledger import Run
@@ -21,15 +21,11 @@ from kvguard.sglang.pools import layouts
 from kvguard.sglang.pools.allocator import AllocatorPool
 from kvguard.sglang.protocols import Batch, Req
 from kvguard.sglang.runtime import Runtime
-from kvguard_kernels.tags import NO_PAGE, POSITION_BITS, Kind
+from kvguard_kernels import reference
+from kvguard_kernels.states import RUNNING, SAVING, TAKEN, Admissions, check_states
+from kvguard_kernels.tags import POSITION_BITS
+from kvguard_kernels.warmup import warm_states
 
-_RUNNING = 0
-_SAVING = (1 << POSITION_BITS) - 1
-_FAULT = Kind.STATE.value << 32 | NO_PAGE
-
-# Two stamps that no admission has.
-_TAKEN = 1 << 62
-"""Marks a slot that has no owner yet. SGLang allocates it before it knows if the request will be admitted."""
 _CONTESTED = 1 << 61
 """Marks a slot that was allocated while in use.
 
@@ -54,6 +50,8 @@ class StatePool(AllocatorPool):
         self._bound: dict[int, int] = {}
         """For each row, the last serial whose slots were tagged."""
         self._full = runtime.pools[0]
+        if self.checked and self.ledger.tags.is_cuda:
+            warm_states(self.ledger.tags.device)
 
     def wrap(self, allocator: Any) -> None:
         allocator.free = self.freeing(allocator.free, 1)
@@ -85,34 +83,28 @@ class StatePool(AllocatorPool):
         owner, _, start, length = entry.run
         return Run(owner, self.savers[entry.node], start + length, 1)
 
-    def check(self, step: Step) -> Verdict:
-        batch, rows = cast(Batch, step.batch), step.rows.long()
+    def splits(self, batch_size: int) -> int:
+        return 1
+
+    def check(self, step: Step, spans: torch.Tensor | None, out: torch.Tensor) -> None:
+        batch, kernel = cast(Batch, step.batch), check_states if out.is_cuda else reference.check_states
         table = self.cache.req_to_token_pool.req_index_to_mamba_index_mapping
-        admitted = [] if step.writes is None else [i for i, req in enumerate(batch.reqs) if self._admit(req)]
-        owners, serials = self._full.ledger.claims[rows, :2].unbind(1)
-        running = table[rows]
-        sound = self._is(running, owners, serials << POSITION_BITS | _RUNNING)
-        table[rows] = running = running * sound
-        if (saving := batch.mamba_track_indices) is not None:
-            fine = (saving == -1) | self._is(saving, owners, serials << POSITION_BITS | _SAVING)
-            saving *= fine
-            sound &= fine
-        if admitted:
-            index = self.ledger.upload(admitted)
-            first = [self._first_stamp(batch.reqs[i], batch.prefix_lens[i]) for i in admitted]
-            sound[index] &= self._begin_rightly(
-                batch, running[index], owners[index], self.ledger.upload(first)
-            )
-        return Verdict.of(~sound * _FAULT)
+        admissions = None if spans is None else self._admissions(batch)
+        claims = self._full.ledger.claims
+        kernel(self.ledger.tags, claims, table, step.rows, batch.mamba_track_indices, admissions, out)
 
     def bind_for_saving(self, req: Req, slot: torch.Tensor) -> None:
         """Tag a slot into which a request will save a checkpoint, if its running state is still its own.
 
         SGLang may copy the running state into the slot before the next gate runs.
         """
-        claim = claim_of(req.kvguard)
-        sound = self._is(req.kv.mamba_pool_idx.view(1), claim.owner, claim.serial << POSITION_BITS | _RUNNING)
-        self._bind(req, slot * sound, _SAVING)
+        tags, claim = self.ledger.tags, claim_of(req.kvguard)
+        running = tags[or_zero(req.kv.mamba_pool_idx.view(1), len(tags))]
+        sound = (running[:, 0] == claim.owner) & (running[:, 1] == claim.serial << POSITION_BITS | RUNNING)
+        slot = or_zero(slot * sound, len(tags))
+        taken = tags[slot, 1] == TAKEN
+        tags[slot, 0] = torch.where(taken, claim.owner, tags[slot, 0])
+        tags[slot, 1] = torch.where(taken, claim.serial << POSITION_BITS | SAVING, tags[slot, 1])
 
     def make_checkpoint(self, node: int, slot: torch.Tensor, serial: int, length: int) -> None:
         """Tag a slot of this serial's as the node's checkpoint, of `length` tokens."""
@@ -125,55 +117,25 @@ class StatePool(AllocatorPool):
         slots = alloc(count)
         if slots is not None:
             stamps, inside = self.ledger.tags[:, 1], or_zero(slots, len(self.ledger.tags))
-            stamps[inside] = torch.where(stamps[inside] == 0, _TAKEN, _CONTESTED) * (inside != 0)
+            stamps[inside] = torch.where(stamps[inside] == 0, TAKEN, _CONTESTED) * (inside != 0)
         return slots
 
-    def _admit(self, req: Req) -> bool:
-        """If this is the first check of a request's admission, tag its slots and return True."""
-        serial = claim_of(req.kvguard).serial
-        if self._bound.get(req.kv.req_pool_idx) == serial:
-            return False
-        self._bound[req.kv.req_pool_idx] = serial
-        self._bind(req, req.kv.mamba_pool_idx.view(1), _RUNNING)
-        if req.kv.mamba_ping_pong_track_buffer is not None:
-            self._bind(req, req.kv.mamba_ping_pong_track_buffer, _SAVING)
-        return True
+    def _admissions(self, batch: Batch) -> Admissions | None:
+        """Describe the requests that meet their first check."""
+        words, slots = [], []
+        for place, req in enumerate(batch.reqs):
+            if self._bound.get(req.kv.req_pool_idx) != (serial := claim_of(req.kvguard).serial):
+                self._bound[req.kv.req_pool_idx] = serial
+                words.append((place, self._first_stamp(req, batch.prefix_lens[place])))
+                running, saving = req.kv.mamba_pool_idx.view(1), req.kv.mamba_ping_pong_track_buffer
+                slots.append(running if saving is None else torch.cat([running, saving]))
+        if not words:
+            return None
+        lists = batch.mamba_clear_indices, batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices
+        return Admissions(self.ledger.upload(words), pad_sequence(slots, True, -1), *lists)
 
     def _first_stamp(self, req: Req, prefix_len: int) -> int:
         """Return the stamp of the checkpoint that a request starts from, or 0 if it starts from nothing."""
         if not prefix_len or req.last_node is None:
             return prefix_len
         return self.savers.get(req.last_node, 0) << POSITION_BITS | prefix_len
-
-    def _begin_rightly(
-        self, batch: Batch, running: torch.Tensor, owners: torch.Tensor, stamps: torch.Tensor
-    ) -> torch.Tensor:
-        """Say for each new request whether its state will start from zero, or from its own checkpoint.
-
-        The forward first clears each new request's state, or copies a checkpoint into it. A clear or a copy
-        that fits no request is redirected to slot 0.
-        """
-        begun = torch.zeros_like(stamps, dtype=torch.bool)
-        if (cleared := batch.mamba_clear_indices) is not None:
-            pairs = (cleared[:, None] == running) & (stamps == 0)
-            cleared *= pairs.any(1)
-            begun |= pairs.any(0)
-        if (sources := batch.mamba_cow_src_indices) is not None:
-            targets = batch.mamba_cow_dst_indices
-            pairs = (targets[:, None] == running) & self._is(sources[:, None], owners, stamps)
-            sources *= pairs.any(1)
-            targets *= pairs.any(1)
-            begun |= pairs.any(0)
-        return begun
-
-    def _bind(self, req: Req, slots: torch.Tensor, role: int) -> None:
-        tags, claim = self.ledger.tags, claim_of(req.kvguard)
-        slots = or_zero(slots, len(tags))
-        taken = tags[slots, 1] == _TAKEN
-        tags[slots, 0] = torch.where(taken, claim.owner, tags[slots, 0])
-        tags[slots, 1] = torch.where(taken, claim.serial << POSITION_BITS | role, tags[slots, 1])
-
-    def _is(self, slots: torch.Tensor, owner: torch.Tensor | int, stamp: torch.Tensor | int) -> torch.Tensor:
-        tags = self.ledger.tags[or_zero(slots, len(self.ledger.tags))]
-        same: torch.Tensor = (tags[..., 0] == owner) & (tags[..., 1] == stamp)
-        return same

@@ -10,7 +10,6 @@ from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
-from kvguard.pages import Verdict
 from kvguard.pages.engine import Step
 from kvguard.pages.pool import or_zero
 from kvguard.sglang.pools import layouts
@@ -18,8 +17,11 @@ from kvguard.sglang.pools.allocator import AllocatorPool
 from kvguard.sglang.runtime import Runtime
 from kvguard.sglang.scopes import FREER
 from kvguard.sglang.versions import window_demand
-from kvguard_kernels.tags import POSITION_BITS, Kind
+from kvguard_kernels import reference
+from kvguard_kernels.tags import POSITION_BITS
 from kvguard_kernels.untag import ANY_SERIAL
+from kvguard_kernels.warmup import warm_windows
+from kvguard_kernels.windows import check_windows
 
 
 class WindowPool(AllocatorPool):
@@ -35,6 +37,8 @@ class WindowPool(AllocatorPool):
         self._mapping: torch.Tensor = outer.full_to_swa_index_mapping[:-1]
         if not self.checked:
             return
+        if self._mapping.is_cuda:
+            warm_windows(size, self._mapping.device)
         # SGLang's own methods would free whatever the mapping names, and stop the server if a page is freed
         # twice.
         outer.free_swa = lambda slots: self._free_mapped((slots // size).unique())
@@ -47,33 +51,13 @@ class WindowPool(AllocatorPool):
 
         outer.free_group_end = free_group_end
 
-    def check(self, step: Step) -> Verdict:
+    def check(self, step: Step, spans: torch.Tensor | None, out: torch.Tensor) -> None:
+        kernel = check_windows if out.is_cuda else reference.check_windows
+        tags, table = (self.ledger.tags, self._full.ledger.tags), self.cache.req_to_token_pool.req_to_token
         window = self.cache.components[self.component].sliding_window_size
-        size, tags = self.ledger.page_size, self.ledger.tags
-        rows, ends, writes = step.rows.long(), step.seq_lens.long(), step.writes
-        if writes is None:
-            written, total = torch.ones_like(ends), len(ends)
-        else:
-            written, total = self.ledger.upload([n for _, n in writes]), sum(n for _, n in writes)
-
-        # One entry for each token that is written, and for each in the window before those.
-        counts, total = written + window, total + window * len(ends)
-        request = torch.repeat_interleave(counts, output_size=total)
-        position = torch.arange(total, device=ends.device) + (ends - counts.cumsum(0))[request]
-        table = self.cache.req_to_token_pool.req_to_token
-        slot = table[rows[request], position.clamp(min=0)].long() * (position >= 0)
-        live = slot >= size  # the gate has reported, and zeroed, a row's bad entries
-        due = self._full.ledger.tags[slot // size]
-        mapped = self._mapping[slot]
-        page = or_zero(mapped // size, len(tags))
-
-        new = position - position % size >= (ends - written)[request]
-        takes = live & new & (page != 0) & (tags[page, 1] == 0)
-        tags[page * takes] = due * takes[:, None]
-        bad = live & ((tags[page] != due).any(1) | ((mapped - slot) % size != 0))
-        self._mapping.index_fill_(0, slot * bad, 0)
-        fault = (position << 36 | Kind.WINDOW.value << 32 | slot // size) * bad
-        return Verdict.of(torch.zeros_like(ends).scatter_reduce_(0, request, fault, "amax"))
+        kernel(
+            *tags, self._mapping, table, step.rows, step.seq_lens, spans, window, self.ledger.page_size, out
+        )
 
     def make_room(self, pages: int) -> None:
         outer = self.cache.token_to_kv_pool_allocator
