@@ -17,7 +17,7 @@ import psutil
 import pytest
 import simulated_cuda
 from simulated_cuda import judge, trace
-from traffic import events, make_policy, started_together, together
+from traffic import CHECK_BYTES, events, make_policy, started_together, together
 
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import free_port, greedy
@@ -90,7 +90,9 @@ class Guarded:
 
 @contextlib.contextmanager
 def guarded(folder, *flags, policy=None, **options):
-    policy = policy or make_policy(folder, {"acme": "", "globex": ""})
+    policy = policy or make_policy(
+        folder, {"acme": "", "globex": ""}, CHECK_BYTES * ("family" not in options)
+    )
     with serve_simulated(folder, *flags, policy=policy.path, faults=True, **options) as server:
         yield Guarded(server, policy, folder)
 
@@ -167,7 +169,7 @@ def record_pair_in_namespace(folder):
 def record_pair(folder):
     if [name for name, interface in psutil.net_if_stats().items() if interface.isup] != ["lo"]:
         raise SystemExit("Mooncake listens on every interface, so there must be none but loopback")
-    policy, port = make_policy(folder, {"acme": "", "globex": ""}), free_port()
+    policy, port = make_policy(folder, {"acme": "", "globex": ""}, CHECK_BYTES), free_port()
     flags = ("--disaggregation-transfer-backend", "mooncake_tcp", "--disaggregation-bootstrap-port", port)
     flags += ("--num-reserved-decode-tokens", 4)
     options = {"policy": policy, "env": {"KVGUARD_PREFILL_SERVERS": f"127.0.0.1:{port}"}}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from simulated_cuda import judge
-from simulated_cuda.trace import Lend, Record, Wait
+from simulated_cuda.trace import Lend, Wait
 from simulated_servers import CHUNK, PAGE, prompt, serve_simulated
 from traffic import Stock, stream, together
 
@@ -27,14 +27,8 @@ NEW_TOKENS = 4
 salts = map(str, itertools.count())
 
 
-def on_recordings(names, failing=None):
-    """Run a test on each recording. `failing` gives the cause for those on which kvguard fails it."""
-    marks = {
-        name: pytest.mark.xfail(strict=True, raises=AssertionError, reason=cause)
-        for name, cause in (failing or {}).items()
-    }
-    cases = [pytest.param(name, marks=marks.get(name, ())) for name in names]
-    return pytest.mark.parametrize("recording", cases, indirect=True)
+def on_recordings(names):
+    return pytest.mark.parametrize("recording", names, indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +63,7 @@ DRILLS = {
     "writes another's slot": {"kind": "foreign_write", "other": OTHER, "step": 1},
     "handed a page in use": {"kind": "handed_in_use", "other": OTHER, "step": 0},
     "retracted": {"kind": "foreign_page", "other": OTHER, "retract": True, "step": 1},
+    "flipped bit": {"kind": "flipped_bit", "position": 3, "step": 0},
     "after the gate": {"kind": "kv_indices", "other": OTHER, "position": 3, "step": 0},
 }
 
@@ -79,6 +74,8 @@ DRILLS = {
 )
 def test_a_fault_ends_its_request_and_nothing_else(sites, stock, backend, name):
     site, fault, salt = sites(backend), Fault(victim=VICTIM, **DRILLS[name]), next(salts)
+    if fault.kind == "flipped_bit":
+        site.server.generate(site.globex, VICTIM[: 2 * CHUNK], 1, cache_salt=salt)
     site.faults.arm(fault)
     site.faults.gather(2)
     bystander, (*answers, end) = together(
@@ -147,28 +144,7 @@ def test_the_scan_finds_every_wait_that_runs(recording):
     assert ours and ours <= set(WAITS.values())
 
 
-def test_with_sglangs_usual_barrier_fused_attention_would_race(recordings):
-    """kvguard's `shared_read_ends` moves the scheduler's barrier from a decode graph's start to its end."""
-    entries, in_graph, moved = [], None, {}
-    for entry in recordings("kvguard churn").entries:
-        if type(entry) is Record and entry.in_graph:
-            in_graph = entry.event
-        elif type(entry) is Record and entry.site.function == "_publish_read_done":
-            moved[entry.event] = in_graph
-        elif type(entry) is Wait and entry.event in moved:
-            entry = entry._replace(event=moved[entry.event])
-        entries.append(entry)
-    assert any("_untag_kernel writes" in race.second for race in judge.races(entries))
-
-
-@on_recordings(
-    RECORDINGS,
-    failing={
-        "hicache": "the check of a finished copy to the host reads tags back at once",
-        "prefill role": "every send waits for a gate of its own, and the last for the checksums",
-        "decode role": "the scrubs, and a gate and the checksums of each transfer, are waited for",
-    },
-)
+@on_recordings(RECORDINGS)
 def test_kvguard_never_waits_for_the_newest_forward(recording):
     assert not judge.stalls(recording.steps)
 
@@ -179,13 +155,7 @@ def test_most_steps_would_show_a_stall(recording):
     assert sum(step.overlapped for step in recording.steps) > len(recording.steps) / 2
 
 
-@on_recordings(
-    ["triton decode", "kvguard decode", "window"],
-    failing={
-        "kvguard decode": "the flags are gathered by three torch calls, and have a copy of their own",
-        "window": "the window check is made of torch calls, and has a copy of its own",
-    },
-)
+@on_recordings(["triton decode", "kvguard decode", "window"])
 def test_a_decode_step_costs_one_launch_a_pool_and_one_copy(recording, request):
     pools = 2 if request.node.callspec.id == "window" else 1
     steady = recording.steps[-4:]
@@ -196,9 +166,7 @@ def test_a_decode_step_costs_one_launch_a_pool_and_one_copy(recording, request):
         assert kinds["download"] + kinds["upload"] == 1
 
 
-@on_recordings(
-    ALL_RECORDINGS, failing={"decode role": "the warm-up has no transfer, so the checksum is compiled later"}
-)
+@on_recordings(ALL_RECORDINGS)
 def test_no_kernel_is_compiled_once_the_server_is_ready(recording):
     assert judge.variants(recording.entries[: recording.ready_at])
     assert not judge.variants(recording.entries[recording.ready_at :])

@@ -11,8 +11,8 @@ import time
 import pytest
 import torch
 import transformers
+from traffic import CHECK_BYTES, make_policy
 
-from kvguard.policy.files import create
 from kvguard.sglang.features.disaggregation import holds
 from kvguard.testing import Fault, tiny_model
 from kvguard.testing.pair import TransferFaults, serve_pair
@@ -26,7 +26,7 @@ _rooms = itertools.count(1)
 
 @pytest.fixture(scope="module")
 def policy(tmp_path_factory):
-    return create(tmp_path_factory.mktemp("policy"), ["acme", "globex"])
+    return make_policy(tmp_path_factory.mktemp("policy"), {"acme": "", "globex": ""}, CHECK_BYTES)
 
 
 @pytest.fixture(scope="module")
@@ -253,9 +253,27 @@ def test_a_foreign_page_in_a_row_ends_one_request(harness, stock, side, when):
     bystander = harness.start(harness.globex, other, 120)
     assert_violation(harness.pair.router.post("/generate", harness.acme, greedy(victim, 8)))
     assert faults.fired()["retractions"] == when.get("retract", 0)
-    assert harness.alarms() == {(side, "owner"): 1}
+    # A fault that is found at the last send voids the manifest, since nothing waits for its verdict before.
+    voided = {("decode", "damaged_transfer"): 1} if side == "prefill" and "after_launch" in when else {}
+    TransferFaults(harness.pair.prefill).pool()  # waits until it is idle
+    assert harness.alarms() == {(side, "owner"): 1} | voided
     assert bystander.result() == stock(other, 120)
     assert harness.tokens(harness.acme, victim, 8) == stock(victim, 8)
+
+
+@pytest.mark.parametrize("position", [3, 63], ids=["adopted at admission", "adopted just before the send"])
+def test_a_flipped_bit_in_the_prefill_servers_cache_is_not_decoded_from(harness, stock, position):
+    """A prompt's last page is computed again, and then gives way to the cached one."""
+    ids = prompt(64)
+    assert harness.tokens(harness.acme, [*ids, 100], 4) == stock([*ids, 100], 4)
+    # The bit flips under a longer prompt that has already compared its prefix, and then ends.
+    harness.prefill.arm(Fault("flipped_bit", [*ids, 101], step=0, after_launch=True, position=position))
+    harness.tokens(harness.acme, [*ids, 101], 1)
+    assert harness.prefill.fired()
+    assert_violation(harness.pair.router.post("/generate", harness.acme, greedy(ids, 4)))
+    harness.prefill.pool()
+    assert harness.alarms().items() >= {("prefill", "bytes"): 1}.items()
+    assert harness.tokens(harness.acme, ids, 4) == stock(ids, 4)
 
 
 def test_a_retracted_request_goes_on_with_stock_tokens(harness, stock):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from kvguard.errors import UnguardedError
-from kvguard.pages.checksum import checksums
+from kvguard.pages.checksum import Checksums
 from kvguard.sglang.features.disaggregation import holds
 from kvguard.sglang.features.disaggregation.bootstrap import PrefillServers, Rooms
 
@@ -79,6 +79,10 @@ def test_a_room_in_use_is_not_forgotten_however_many_follow():
 def test_the_checksum_follows_bytes_and_order_but_not_addresses(dtype):
     raw = torch.randint(256, (4, 2, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     pages = torch.tensor([1, 3])
+
+    def checksums(buffers, pages):
+        return Checksums(buffers).of(pages).tolist()
+
     right = checksums([raw.view(dtype)], pages)
     assert checksums([raw.roll(-1, 0).view(dtype)], pages - 1) == right
     assert checksums([raw.view(dtype)], pages.flip(0)) != right

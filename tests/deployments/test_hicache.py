@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from traffic import CHECK_BYTES
 
 from kvguard.policy.edits import add_tenant
 from kvguard.policy.files import create
@@ -31,7 +32,7 @@ def new_prompt(tokens: int = 97) -> list[int]:
 
 
 class Deployment(contextlib.ExitStack):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, check_bytes: bool = False) -> None:
         super().__init__()
         created = create(folder, ["acme", "globex", "purged", "filler"])
         self.policy, self.admin, self.keys = created.path, created.admin_key, dict(created.tenant_keys)
@@ -40,6 +41,7 @@ class Deployment(contextlib.ExitStack):
         self.keys["rotated"] = add_tenant(self.policy, "rotated", {"epoch": 7})
         with self.policy.open("a") as file:
             file.write(f'\n[[public_prefixes]]\nname = "shared"\ntoken_ids = {PUBLIC}\n')
+            file.write(CHECK_BYTES * check_bytes)
         self.stored = folder / "stored"
         self.stored.mkdir()
 
@@ -104,7 +106,9 @@ class Deployment(contextlib.ExitStack):
 
 @pytest.fixture(scope="class")
 def site(request, tmp_path_factory):
-    with Deployment(tmp_path_factory.mktemp("hicache")) as deployment:
+    with Deployment(
+        tmp_path_factory.mktemp("hicache"), check_bytes=request.cls is TestWriteThrough
+    ) as deployment:
         deployment.start(*request.cls.FLAGS, **request.cls.ENV)
         yield deployment
 

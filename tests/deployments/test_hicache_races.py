@@ -6,8 +6,10 @@ import functools
 import hashlib
 import hmac
 import json
+import threading
 import time
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -22,6 +24,7 @@ from kvguard.testing.harness import Harness
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InitLoadBackParams
 from sglang.srt.runtime_context import get_context, get_parallel
 
+from kvguard.pages.host_scrubber import HostScrubber
 from kvguard.sglang import backend
 from kvguard.sglang.cpu import host_pools
 from kvguard.sglang.features import hicache
@@ -41,6 +44,7 @@ POLICY_TEXT = b'version = 1\nsecret_file = "policy.secret"\n[tenants.acme]\nkeys
 )
 POLICY = Policy.from_bytes(POLICY_TEXT, FORMAT1 / "kvguard.toml")
 ACME = POLICY.namespace("acme")
+CHECKING = Policy.from_bytes(POLICY_TEXT + b"[guard]\ncheck_bytes = true\n", POLICY.path)
 MODEL = {"model_path": "org/model", "weight_version": "default", "dtype": "auto"}
 PAGE = 4
 PROMPT = list(range(100, 117))
@@ -59,6 +63,8 @@ class TieredHarness(Harness):
         while cache.ongoing_write_through or cache.ongoing_backup or cache.ongoing_prefetch:
             assert time.monotonic() < deadline
             time.sleep(0.001)
+            if self.guard is not None:
+                self.guard.last_step = next(self._numbers)  # as if a further forward had been launched
             cache.check_hicache_events()
 
     def demote(self) -> None:
@@ -78,6 +84,11 @@ class TieredHarness(Harness):
 
     def load(self, namespace=ACME) -> int:
         """Return the hit from any tier, after checking the bytes that came."""
+        req = self.read(namespace)
+        assert (req.read_marks, req.kvguard.incident) == (True, None)
+        return req.cached_tokens
+
+    def read(self, namespace=ACME):
         req = self.request(namespace, PROMPT)
         self.prefetch(req)
         self.drain()
@@ -88,11 +99,12 @@ class TieredHarness(Harness):
             self.cache.ready_to_load_host_cache()
             self.drain()
         slots = self.prefill(req)
-        assert all((buffer[self.row(req)[: req.cached_tokens]] == MARK).all() for buffer in self.buffers)
+        req.read_marks = all((b[self.row(req)[: req.cached_tokens]] == MARK).all() for b in self.buffers)
         self.gate(req, slots)
+        if self.guard is not None:
+            self.runtime.settle_result(self.guard.last_step)
         self.retract(req)
-        assert req.kvguard.incident is None
-        return req.cached_tokens
+        return req
 
 
 @pytest.fixture
@@ -138,14 +150,16 @@ def start(stored, monkeypatch, request):
                 {"prefetch_threshold": PAGE, **(config or {})}
             ),
         }
-        tiered = functools.partial(
-            backend.assemble, build=functools.partial(build, arguments), cache_class=TieredRadixCache
-        )
+        assemble = backend.assemble
+
+        def tiered(*parts):
+            runtime = assemble(*parts, functools.partial(build, arguments), TieredRadixCache)
+            hicache.install(runtime, model.get)
+            return runtime
+
         with monkeypatch.context() as patch:
             patch.setattr(backend, "assemble", tiered)
-            harness = TieredHarness(policy, page_size=PAGE, **harness)
-        hicache.install(harness.runtime, model.get)
-        return harness
+            return TieredHarness(policy, page_size=PAGE, **harness)
 
     return start
 
@@ -160,8 +174,9 @@ def assert_nothing_is_kept(harness, stored):
 @both_write_policies
 @pytest.mark.parametrize("mla", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
-def test_pages_come_back_whole_from_the_host_and_from_storage(start, stored, write, mla, dtype):
-    harness = start(write, mla=mla, dtype=dtype)
+@pytest.mark.parametrize("policy", [POLICY, CHECKING], ids=["tags", "bytes too"])
+def test_pages_come_back_whole_from_the_host_and_from_storage(start, stored, write, mla, dtype, policy):
+    harness = start(write, mla=mla, dtype=dtype, policy=policy)
     harness.serve(ACME, PROMPT)
     harness.demote()
     assert harness.load() == 16
@@ -219,6 +234,78 @@ def test_a_copy_that_ends_before_fused_attention_s_verdict_is_read(start, stored
     else:
         harness.demote()
         assert harness.load() == 16
+
+
+@both_write_policies
+@pytest.mark.parametrize("policy", [POLICY, CHECKING], ids=["control", "check_bytes"])
+def test_a_page_whose_bytes_changed_on_the_device_reaches_no_other_tier(start, stored, write, policy):
+    harness = start(write, policy=policy)
+    harness.serve(ACME, PROMPT)
+    harness.buffers[-1][harness.cache.all_values_flatten()[5]].view(torch.uint8).flatten()[0] ^= 1
+    if policy is CHECKING:
+        assert_nothing_is_kept(harness, stored)
+        assert harness.guard.incidents.counts.total() == 1
+    else:
+        harness.demote()
+        assert not harness.read().read_marks
+
+
+@both_write_policies
+@pytest.mark.parametrize("from_storage", [False, True])
+def test_a_bit_that_flips_on_the_host_ends_its_reader_and_is_a_miss_afterwards(start, write, from_storage):
+    harness = start(write, storage="file" if from_storage else None, policy=CHECKING)
+    harness.serve(ACME, PROMPT)
+    harness.demote()
+    if from_storage:
+        harness.flush()
+        assert harness.load() == 16
+        harness.demote()
+    [node] = harness.cache.root_node.children.values()
+    host = harness.cache.tree_core.tiers.host.pool.kv_buffer
+    host[-1, -1, node.component_data[0].host_value[5]].view(torch.uint8).flatten()[0] ^= 1
+    reader = harness.read()
+    assert not reader.read_marks and reader.kvguard.incident is not None
+    assert +harness.guard.incidents.counts == {"bytes": 1}
+    harness.between_steps()
+    assert harness.load() == 16 * from_storage
+
+
+def test_a_backup_is_confirmed_only_once_that_needs_no_wait_for_the_newest_forward(start, stored):
+    harness = start()
+    harness.serve(ACME, PROMPT)
+    for _ in range(20):
+        harness.cache.check_hicache_events()
+    assert not harness.cache.cache_controller.ack_write_queue
+    assert (harness.cache.evictable_size(), list(stored.iterdir())) == (0, [])
+    harness.runtime.settle_result(harness.guard.last_step)
+    harness.cache.check_hicache_events()
+    assert not harness.cache.ongoing_write_through
+
+
+def test_host_pages_are_zeroed_on_another_thread_and_not_handed_out_before(start, monkeypatch):
+    harness, may_zero, zero = start(storage=None), threading.Event(), HostScrubber._zero
+    monkeypatch.setattr(HostScrubber, "_zero", lambda *args: may_zero.wait(60) and zero(*args))
+    harness.serve(ACME, PROMPT)
+    harness.drain()
+    pool = harness.cache.tree_core.tiers.host.pool
+    harness.cache.purge([ACME.share])
+    assert pool.available_size() == pool.size and pool.kv_buffer.any()
+    assert pool.alloc(pool.size - 16) is not None  # these were never used, so they wait for nothing
+    with ThreadPoolExecutor(1) as thread:
+        reuse = thread.submit(lambda: pool.kv_buffer[:, :, pool.alloc(16)].any())
+        with pytest.raises(TimeoutError):
+            reuse.result(0.3)
+        may_zero.set()
+        assert not reuse.result()
+
+
+def test_a_full_host_pool_evicts_ahead_of_need(start):
+    harness = start(storage=None)
+    pool = harness.cache.tree_core.tiers.host.pool
+    for first in range(1000, 1000 + pool.size // PAGE + 8):
+        harness.serve(ACME, [first] * (PAGE + 1))
+        harness.drain()
+    assert 0 < pool.page_num // 32 == pool.available_size() // PAGE
 
 
 def test_the_host_copy_of_a_stale_node_is_zeroed(start):
@@ -291,10 +378,12 @@ def test_loaded_pages_count_towards_the_reservation_and_copied_ones_towards_the_
     ],
 )
 def test_a_free_zeroes_its_own_host_pages_and_no_other(start, mla, layout):
-    pool = start(layout=layout, mla=mla, storage=None).cache.tree_core.tiers.host.pool
+    tiers = start(layout=layout, mla=mla, storage=None).cache.tree_core.tiers
+    pool = tiers.host.pool
     slots = pool.alloc(5 * PAGE)
     pool.kv_buffer.fill_(MARK)
     pool.free(torch.cat([slots[PAGE : 2 * PAGE], slots[3 * PAGE : 4 * PAGE]]))
+    tiers.wait_for_scrubs()
     values = [pool.get_data_page(slot).unique().tolist() for slot in slots[::PAGE].tolist()]
     assert values == [[MARK], [0], [MARK], [0], [MARK]]
 

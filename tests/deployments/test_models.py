@@ -8,7 +8,7 @@ import types
 
 import pytest
 from PIL import Image
-from traffic import Stock, events, make_policy, prompt, started_together, together
+from traffic import CHECK_BYTES, Stock, events, make_policy, prompt, started_together, together
 
 from kvguard.sglang.versions import IS_1_0
 from kvguard.testing import Fault, Faults, serve, tiny_model
@@ -30,7 +30,10 @@ FAMILIES = {
     "vision": ("vision", ()),
 }
 FAULTS = {
-    "eagle": [{"kind": "freed_in_use", "step": 2, "position": 3}],
+    "eagle": [
+        {"kind": "freed_in_use", "step": 2, "position": 3},
+        {"kind": "flipped_bit", "step": 0, "position": 3},
+    ],
     "sliding_window": [
         {"kind": "foreign_window", "step": 2, "position": -3},
         {"kind": "window_index", "step": 0, "position": -1, "value": 10**8},
@@ -59,7 +62,11 @@ def site(request, tmp_path_factory):
     flags += ("--max-total-tokens", "512", "--max-running-requests", "4")
     env = {} if family in ("int4", "vision") else {"TRITON_INTERPRET": "1"}
     model = tiny_model(family, **FEW_HEADS if "triton" in flags else {})
-    policy = make_policy(tmp_path_factory.mktemp("policy"), {"acme": "", "globex": ""})
+    policy = make_policy(
+        tmp_path_factory.mktemp("policy"),
+        {"acme": "", "globex": ""},
+        CHECK_BYTES * (request.param == "eagle"),
+    )
     guarded = serve(model, *flags, policy=policy.path, env=env, faults=True)
     with started_together(guarded, serve(model, *flags, "--skip-server-warmup", env=env)) as (server, stock):
         yield types.SimpleNamespace(

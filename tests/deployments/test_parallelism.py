@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 import transformers
-from traffic import events, eventually, make_policy, prompt, together
+from traffic import CHECK_BYTES, events, eventually, make_policy, prompt, together
 
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import greedy
@@ -20,7 +20,7 @@ PLACES = [(replica, rank) for replica in (0, 1) for rank in (0, 1)]
 def site(tmp_path_factory):
     tenants = {"acme": "", "globex": "epoch = 0", "expiring": 'idle_ttl = "3s"'}
     extra = f'\n[[public_prefixes]]\nname = "p"\ntoken_ids = {PUBLIC}\n'
-    policy = make_policy(tmp_path_factory.mktemp("policy"), tenants, extra)
+    policy = make_policy(tmp_path_factory.mktemp("policy"), tenants, extra + CHECK_BYTES)
     flags = ("--tp-size", "2", "--dp-size", "2", "--max-total-tokens", "1024")
     env = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1|0|1"}
     with serve(tiny_model(), *flags, policy=policy.path, env=env, faults=True, timeout=850) as server:
@@ -92,6 +92,19 @@ def test_a_fault_on_one_rank_ends_the_request_on_all(site, rank, fault):
     retries = on_both(site, "globex", victim, 6)
     assert [answer["output_ids"] for answer in (spared.json(), *retries)] == [unguarded(victim, 6)] * 3
     assert hits(site, "acme", other) == [39, 39]
+
+
+def test_a_flipped_bit_in_one_ranks_public_prefix_reaches_no_tenant(site):
+    victim = PUBLIC + prompt(4, 8)
+    site.faults[0, 1].arm(Fault("flipped_bit", victim, step=0, position=3))
+    responses = [site.server.post("/generate", site.keys["globex"], greedy(victim, 6)) for _ in range(2)]
+    assert site.faults[0, 1].fired()
+    assert sorted(response.status_code for response in responses) == [200, 500]
+    assert events(site.policy, "incident")[-1].items() >= {"kind": "bytes", "rank": 1, "position": 3}.items()
+    cached_pages(site)
+    answers = on_both(site, "acme", victim, 6)
+    assert [answer["output_ids"] for answer in answers] == [unguarded(victim, 6)] * 2
+    assert [answer["meta_info"]["cached_tokens"] for answer in answers] == [len(PUBLIC)] * 2
 
 
 def test_expiry_purge_and_reload_act_alike_everywhere(site):

@@ -11,7 +11,7 @@ from kvguard.sglang import contract
 from kvguard.sglang.contract import Owner
 
 NOT_SGLANGS = (
-    *("environ.KVGUARD_*", "runtime.forward_stream", "context.dispatched"),  # kvguard's own
+    *("environ.KVGUARD_*", "context.dispatched"),  # kvguard's own
     *("resolve_name.name", "loader.get_code", "error.args", "run._replace", "ForwardMode.name"),  # Python's
     *("environ.TRITON_INTERPRET", "Autotuner._bench"),  # Triton's
     *("vars.device", "_unpinned.pin_memory", "feature.shape", "feature.nbytes", "grid.tolist"),  # torch's

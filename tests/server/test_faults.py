@@ -8,7 +8,7 @@ import types
 
 import neighbours
 import pytest
-from traffic import Stock, events, make_policy, prompt, started_together, stream, together
+from traffic import CHECK_BYTES, Stock, events, make_policy, prompt, started_together, stream, together
 
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import bearer, greedy
@@ -30,7 +30,10 @@ salts = map(str, itertools.count())
 )
 def site(request, tmp_path_factory):
     family, kv_dtype, page, overlap = CONFIGS[request.param]
-    policy = make_policy(tmp_path_factory.mktemp("policy"), {"acme": "", "globex": ""})
+    check_bytes = kv_dtype != "bfloat16"
+    policy = make_policy(
+        tmp_path_factory.mktemp("policy"), {"acme": "", "globex": ""}, CHECK_BYTES * check_bytes
+    )
     chunk = max(2 * page, 32)
     model, both = tiny_model(family), ["--kv-cache-dtype", kv_dtype]
     flags = [
@@ -50,6 +53,7 @@ def site(request, tmp_path_factory):
             page=page,
             chunk=chunk,
             overlap=overlap,
+            check_bytes=check_bytes,
             victim=prompt(1, 3 * chunk + 8),
             other=prompt(2, 3 * chunk + 24),
         )
@@ -131,6 +135,26 @@ def test_a_fault_ends_its_request_and_nothing_else(site, name, when):
         assert probe["meta_info"]["cached_tokens"] >= site.chunk
     assert site.stock.agrees(longer, probe["output_ids"])
     retry = server.generate(site.globex, site.victim, NEW_TOKENS, cache_salt=salt)
+    assert site.stock.agrees(site.victim, retry["output_ids"])
+
+
+def test_with_check_bytes_a_flipped_bit_ends_its_reader_and_is_a_miss_afterwards(site):
+    """The server without the check is the control: it goes on serving the page."""
+    salt, incidents = next(salts), events(site.policy, "incident")
+    site.server.generate(site.globex, site.victim, 1, cache_salt=salt)
+    site.faults.arm(Fault("flipped_bit", site.victim, step=0, position=2, value=1))
+    *answers, end = stream(site.server, site.globex, greedy(site.victim, NEW_TOKENS) | {"cache_salt": salt})
+    page = site.faults.fired()["page"]
+    assert site.faults.pool().items() >= WHOLE.items()
+    retry = site.server.generate(site.globex, site.victim, NEW_TOKENS, cache_salt=salt)
+    new = events(site.policy, "incident")[len(incidents) :]
+    if not site.check_bytes:
+        assert "error" not in end and not new and retry["meta_info"]["cached_tokens"]
+        return
+    assert not any(answer["output_ids"] for answer in answers)
+    assert [(incident["kind"], incident["page"]) for incident in new] == [("bytes", page)]
+    assert end["error"]["message"] == f"kv_ownership_violation: incident {new[0]['id']}"
+    assert retry["meta_info"]["cached_tokens"] == 0
     assert site.stock.agrees(site.victim, retry["output_ids"])
 
 

@@ -9,6 +9,8 @@ import time
 from kvguard.policy.files import create
 from kvguard.testing.server import bearer, greedy
 
+CHECK_BYTES = "\n[guard]\ncheck_bytes = true\n"
+
 
 def prompt(seed, length):
     return random.Random(seed).choices(range(100, 40000), k=length)

@@ -4,7 +4,7 @@ Both read KV, so both are queued on the forward's stream. A comparison runs just
 forward: pages from the host have arrived by then, and the verdict is still in time for that step's result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,10 +27,11 @@ class Comparison(NamedTuple):
     places: list[int]
     starts: list[int]
 
-    def read(self) -> Faults:
+    def read(self) -> tuple[Faults, int]:
+        """As `Verdict.read`. The gate has already counted these pages."""
         found, faults = self.verdict.read()[0], np.zeros(self.batch_size, dtype=np.int64)
         faults[self.places] = found + (np.array(self.starts) << 36) * (found != 0)  # a fault's position
-        return faults
+        return faults, 0
 
 
 class ByteCheck:
@@ -43,6 +44,8 @@ class ByteCheck:
         self._table = table
         self._page_size = page_size
         self._adopted: dict[Request, tuple[int, int]] = {}
+        self.arriving: list[Callable[[], None]] = []
+        """What to do once the next prefill is launched, since the copies from the host arrive during that."""
         if table.is_cuda:
             warm_checksums(page_size, table.device)
 
@@ -72,12 +75,11 @@ class ByteCheck:
             report = Readback(self.checksums.check(table, rows, lengths, self._page_size))
         return Comparison(Verdict(report), len(requests), places, [start for _, start, _ in spans])
 
-    def changed(self, slots: torch.Tensor) -> bool:
-        """Say whether any of these cached pages differs from its record. Waits for the device."""
+    def differences(self, slots: torch.Tensor) -> Readback:
+        """Queue a comparison of cached pages with their records. Each word is 0 if its page is intact."""
         pages = self.pages_of(slots)
         with behind_forwards(self.stream, pages):
-            differences = Readback(self.checksums.of(pages) - self.checksums.recorded[pages])
-        return bool(differences.read().any())
+            return Readback(self.checksums.of(pages) - self.checksums.recorded[pages])
 
     def pages_of(self, slots: torch.Tensor) -> torch.Tensor:
         return or_zero(slots[:: self._page_size] // self._page_size, len(self.checksums.recorded))

@@ -43,8 +43,3 @@ class Checksums:
             self._pool, self.recorded, req_to_token, rows, lengths, page_size, out
         )
         return report
-
-
-def checksums(buffers: Sequence[torch.Tensor], pages: torch.Tensor) -> bytes:
-    """Return 8 bytes for each of `pages`. Waits for the device."""
-    return Checksums(buffers).of(pages).cpu().numpy().tobytes()

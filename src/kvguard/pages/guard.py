@@ -10,7 +10,7 @@ Whatever is queued on the device after that forward's launch is therefore read o
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -46,7 +46,11 @@ class _Gated:
 
     step: int
     requests: list[Request]
-    verdict: Verdict
+    verdict: Verdict | Comparison
+    nodes: Sequence[int | None] = ()
+    """With a comparison: the node that each request held."""
+    holds_back: bool = True
+    """Whether the requests' pages may be cached or freed only once this is settled."""
     agreement: "_Agreement | None" = None
 
 
@@ -56,8 +60,7 @@ class _Forward:
 
     step: Step
     comparison: Comparison | None
-    nodes: list[int | None]
-    """With a comparison: what each request held of the tree."""
+    nodes: Sequence[int | None]
     flags: Readback | None = None
 
 
@@ -114,12 +117,28 @@ class PageGuard:
         self._gated.append(_Gated(step.number, step.requests, verdict))
         return verdict
 
+    def check_for_copy(self, step: Step) -> Callable[[], bool]:
+        """Check rows that no forward is writing, and the bytes that they have adopted. Never waits.
+
+        Returns a function, for any thread, that waits and says whether this rank found a fault. The verdicts
+        are also settled like any other.
+        """
+        verdicts: list[Verdict | Comparison] = [self.check(step)]
+        self._gated[-1].holds_back = False  # what these requests have computed was checked before
+        if comparison := self.byte_check and self.byte_check.compare(step.requests):
+            verdicts.append(comparison)
+            nodes = [self.claims.node_of(request) for request in step.requests]
+            self._gated.append(_Gated(step.number, step.requests, comparison, nodes))
+        return lambda: any(verdict.read()[0].any() for verdict in verdicts)
+
     def launched(self, step: Step, stream: torch.cuda.Stream | None) -> None:
         """Call once a checked forward has been launched on `stream`."""
         self.last_step = step.number
         if self.ledger.fused and stream is not None:
             # Every layer reads tags and claims, and raises flags. Nothing may touch those until it is done.
             torch.cuda.current_stream(stream.device).wait_stream(stream)
+        while self.byte_check and self.byte_check.arriving and step.writes is not None:
+            self.byte_check.arriving.pop(0)()
         comparison = self.byte_check and self.byte_check.compare(step.requests)
         if self.ledger.fused or comparison:
             nodes = list(map(self.claims.node_of, step.requests)) if comparison else []
@@ -138,13 +157,18 @@ class PageGuard:
         return number <= self.last_step + (self._last_result >= self.last_step)
 
     def settle(self, *requests: Request, everything: bool = False) -> None:
-        """Read the gate's verdicts that are due, and all that concern these requests."""
+        """Read the gate's verdicts that are due, and those that hold these requests back."""
         gated = self._gated
         while gated and (
             everything
             or self.is_due(gated[0].step)
-            or any(request in pending.requests for pending in gated for request in requests)
+            or any(other.holds_back and request in other.requests for other in gated for request in requests)
         ):
+            self._settle_next()
+
+    def settle_through(self, number: int) -> None:
+        """Read the verdicts of the checks that were queued ahead of this forward, due or not."""
+        while self._gated and self._gated[0].step <= number:
             self._settle_next()
 
     def settle_result(self, step: int) -> None:
@@ -155,8 +179,7 @@ class PageGuard:
         before any reader's result leaves.
         """
         self._last_result = max(self._last_result, step)
-        while self._gated and self._gated[0].step <= step:
-            self._settle_next()
+        self.settle_through(step)
         while self._forwards and self._forwards[0].step.number <= step:
             if len(self._forwards) == 1:
                 self._copy_flags()
@@ -194,22 +217,17 @@ class PageGuard:
 
     def _settle_next(self) -> None:
         gated = self._gated.popleft()
-        self._conclude(gated.requests, gated.agreement or self._propose(self._read(gated)))
+        self._conclude(gated.requests, gated.nodes, gated.agreement or self._propose(self._read(gated)))
 
     def _settle_forward(self, forward: _Forward) -> None:
         requests = forward.step.requests
-        found = forward.comparison.read() if forward.comparison else np.zeros(len(requests), np.int64)
+        found = forward.comparison.read()[0] if forward.comparison else np.zeros(len(requests), np.int64)
         if forward.flags is not None and np.count_nonzero(flags := forward.flags.read()):
             found = np.maximum(found, flags[[request.row for request in requests]])
-        for index in self._conclude(requests, self._propose(found)):
-            damage, serial, start = (
-                self.suspect(),
-                claim_of(requests[index]).serial,
-                forward.step.start_of(index),
-            )
-            damage.wrong_from[serial] = min(start, damage.wrong_from.get(serial, start))
-            if forward.nodes and (node := forward.nodes[index]) is not None:
-                damage.changed_above.add(node)
+        for index in self._conclude(requests, forward.nodes, self._propose(found)):
+            wrong_from, start = self.suspect().wrong_from, forward.step.start_of(index)
+            serial = claim_of(requests[index]).serial
+            wrong_from[serial] = min(start, wrong_from.get(serial, start))
 
     def _propose(self, found: Faults) -> _Agreement:
         stray = self.ledger.saw_stray
@@ -217,7 +235,9 @@ class PageGuard:
             return found, None
         return found, self.ranks.start([*found.tolist(), stray])
 
-    def _conclude(self, requests: list[Request], agreement: _Agreement) -> list[int]:
+    def _conclude(
+        self, requests: list[Request], nodes: Sequence[int | None], agreement: _Agreement
+    ) -> list[int]:
         """Fail the bad requests, on every rank, and return their places in the batch."""
         found, wait = agreement
         if wait is None:
@@ -227,6 +247,8 @@ class PageGuard:
         if stray or bad:
             self.suspect()
         for index in bad:
+            if nodes and (node := nodes[index]) is not None:
+                self.suspect().changed_above.add(node)
             if (request := requests[index]).incident is None:
                 self._fail(request, faults[index], seen_here=found[index] == faults[index])
         return bad

@@ -36,8 +36,12 @@ class Healer:
         """Return the nodes that have caused a checksum's mismatch on this rank."""
         suspects = {above for node in damage.changed_above for above in self.tree.path(node)}
         damage.changed_above.clear()
-        check, slots_of = self.guard.byte_check, self.guard.pools[0].slots_of
-        return {n for n in suspects if check and (slots := slots_of(n)) is not None and check.changed(slots)}
+        if (check := self.guard.byte_check) is None:
+            return set()
+        found = {node: self.guard.pools[0].slots_of(node) for node in suspects}
+        return {
+            n for n, slots in found.items() if slots is not None and check.differences(slots).read().any()
+        }
 
     def quarantine(self) -> None:
         """Condemn the stale nodes and fail the requests that hold them. Does nothing without damage."""

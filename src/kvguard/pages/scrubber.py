@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kvguard.pages.streams import behind_forwards
+from kvguard.pages.streams import Fence, behind_forwards
 from kvguard_kernels import reference
 from kvguard_kernels.scrub import layout_of, scrub
 
@@ -23,13 +23,10 @@ class Scrubber:
         self._num_pages = min(len(buffer) for buffer in buffers)
         self._layout = layout_of(buffers)
         self._stream = forward_stream
-        self._done: torch.cuda.Event | None = None
-        self._others: list[Scrubber] = []
 
     def beside(self, buffers: Sequence[torch.Tensor]) -> "Scrubber":
         """Return a scrubber for a model's second pool, which `wait` covers too."""
-        self._others.append(Scrubber(buffers, self._stream))
-        return self._others[-1]
+        return Scrubber(buffers, self._stream)
 
     def scrub(self, pages: torch.Tensor) -> None:
         """Queue the zeroing of `pages`. The caller must not change that tensor afterwards. Never waits."""
@@ -38,17 +35,11 @@ class Scrubber:
             return
         with behind_forwards(self._stream, pages):
             scrub(self._layout, pages, self._num_pages)
-            self._done = torch.cuda.current_stream(pages.device).record_event()
 
     def scrub_all(self) -> None:
         self.scrub(torch.arange(self._num_pages, device=self._layout.device))
 
     def wait(self) -> None:
-        """Block until every queued scrub is done.
-
-        Call this before a page's address goes to a writer that no stream orders, such as a prefill server.
-        """
-        if self._done is not None:
-            self._done.synchronize()
-        for other in self._others:
-            other.wait()
+        """Block until every queued scrub is done, and with it every forward that has been launched."""
+        if self._layout.is_cuda:
+            Fence(self._stream or torch.cuda.current_stream(self._layout.device)).wait()

@@ -9,17 +9,33 @@ import numpy.typing as npt
 import torch
 
 
+class Fence:
+    """The end of the work that a stream has so far. With no stream, as on a CPU, it is already passed."""
+
+    def __init__(self, stream: torch.cuda.Stream | None) -> None:
+        self._event = None if stream is None else stream.record_event()
+
+    def is_passed(self) -> bool:
+        """Never waits. Ranks may get different answers, so no collective may depend on this."""
+        return self._event is None or self._event.query()
+
+    def wait(self) -> None:
+        """Any thread may call this."""
+        if (event := self._event) is not None:
+            event.synchronize()
+            self._event = None
+
+
 class Readback:
     """Copies a tensor to pinned memory on the current stream. Making one never waits."""
 
     def __init__(self, words: torch.Tensor) -> None:
-        self.copied: torch.cuda.Event | None = None
         if words.is_cuda:
             self._words = torch.empty(words.shape, dtype=words.dtype, pin_memory=True)
             self._words.copy_(words, non_blocking=True)
-            self.copied = torch.cuda.current_stream(words.device).record_event()
         else:
             self._words = words.clone()
+        self._copied = Fence(torch.cuda.current_stream(words.device) if words.is_cuda else None)
 
     def part(self, view: Callable[[torch.Tensor], torch.Tensor]) -> "Readback":
         """Return a view of the same copy."""
@@ -29,8 +45,7 @@ class Readback:
 
     def read(self) -> npt.NDArray[np.int64]:
         """Wait for the copy, and so for all that its stream had to do before. Any thread may call this."""
-        if self.copied is not None:
-            self.copied.synchronize()
+        self._copied.wait()
         return self._words.numpy()
 
 

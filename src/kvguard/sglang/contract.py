@@ -369,7 +369,7 @@ _HICACHE = (
         "mem_cache.unified_cache.unified_tree_core:UnifiedTreeCore",
         overrides="commit_backup commit_load_back insert_host",
     ),
-    Owner("mem_cache.pool_host.base:HostKVCache", overrides="free clear"),
+    Owner("mem_cache.pool_host.base:HostKVCache", overrides="alloc free clear"),
     Owner(
         "managers.cache_controller:HiCacheController",
         assigns="storage_backend page_get_func page_set_func",
@@ -391,7 +391,7 @@ _DISAGGREGATION = (
     ),
     Owner(
         "disaggregation.decode:DecodeTransferQueue",
-        hooks="_commit_transfer_to_req _defer_release _do_release",
+        hooks="_poll_with_metadata_gate _commit_transfer_to_req _defer_release _do_release",
         assigns="deferred_kv_release_timeout",
     ),
     Owner("disaggregation.decode:DecodeRequest", assigns="kv_receiver waiting_for_input"),
@@ -401,8 +401,16 @@ _DISAGGREGATION = (
         assigns="kv_status_msg_carries_reason",
     ),
     Owner("disaggregation.mooncake.conn", mentions="apply_prefill_status@0.5"),
-    Owner("disaggregation.common.conn:CommonKVSender", hooks="abort"),
-    Owner("disaggregation.common.conn:CommonKVReceiver", reads="_send_abort_notification"),
+    Owner(
+        "disaggregation.common.conn:CommonKVSender",
+        hooks="abort",
+        assigns="_early_send_wait_event@0.5 _next_send_wait_event@1.0",
+    ),
+    Owner(
+        "disaggregation.common.conn:CommonKVReceiver",
+        hooks="_send_abort_notification",
+        overrides="send_metadata",
+    ),
     Owner("disaggregation.utils", hooks="prepare_abort", reads="_is_fake_transfer"),
     Owner(
         "disaggregation.utils:MetadataBuffers",
@@ -416,7 +424,6 @@ _DISAGGREGATION = (
 )
 
 _FUSED_ATTENTION = (
-    Owner("layers.attention.base_attn_backend:AttentionBackend", overrides="shared_read_ends"),
     Owner(
         "layers.attention.triton_backend:TritonAttnBackend",
         overrides="init_forward_metadata init_forward_metadata_out_graph forward_extend",
@@ -461,7 +468,8 @@ _PROTOCOLS = (
             last_node cache_request_handle is_retracted retracted_stain retraction_count
             is_prefill_only beam_group grammar extra_key lora_id multimodal_inputs input_embeds
             positional_embed_overrides output_ids_through_stop return_logprob logprob bootstrap_host
-            bootstrap_port bootstrap_room finished set_finish_with_abort inflight_steps@1.0""",
+            bootstrap_port bootstrap_room metadata_buffer_index disagg_kv_sender
+            finished set_finish_with_abort inflight_steps@1.0""",
     ),
     Owner(
         f"{_REQ}:ReqKvInfo",

@@ -92,6 +92,8 @@ class Req(Sampled, Protocol):
     bootstrap_host: str | None
     bootstrap_port: int | None
     bootstrap_room: int
+    metadata_buffer_index: int
+    disagg_kv_sender: object
 
     def finished(self) -> bool: ...
 

@@ -30,6 +30,9 @@ class Feature:
         """Return the ended requests whose pages it cannot free yet."""
         return ()
 
+    def wait_for_scrubs(self) -> None:
+        """Block until the pages that were freed in this feature's own pools are zeroed."""
+
     def status(self) -> dict[str, int]:
         """Return this feature's counters for the status. Every rank calls this at the same step."""
         return {}
@@ -81,7 +84,7 @@ class Runtime:
         """
         if left_behind := [pool.name for pool in self.pools if not pool.copyable]:
             raise UnguardedError(f"kvguard cannot follow {feature}'s copies of {', '.join(left_behind)}")
-        return Copy(self.ranks, source, destination)
+        return Copy(self.guard, source, destination)
 
     def add_feature(self, feature: Feature) -> None:
         self.features[type(feature)] = feature
@@ -94,6 +97,12 @@ class Runtime:
 
     def held(self) -> list[Req]:
         return [req for feature in self.features.values() for req in feature.held()]
+
+    def wait_for_scrubs(self) -> None:
+        if self.scrubber is not None:
+            self.scrubber.wait()
+        for feature in self.features.values():
+            feature.wait_for_scrubs()
 
     def settle_result(self, step: int) -> Set[Request]:
         """Read every verdict that bears on a step's result, and return the requests that have failed."""

@@ -2,6 +2,8 @@
 
 import os
 import pkgutil
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import sglang
@@ -43,6 +45,21 @@ SEND_KV = "_send_kv" if IS_1_0 else "_send_kv_chunk"
 def is_last_send(req: Any, end_idx: int | None = None, last_chunk: bool = False, **_: Any) -> bool:
     """Say whether a call of `SEND_KV` with these arguments sends the request's last chunk."""
     return end_idx == len(req.origin_input_ids) if IS_1_0 else last_chunk
+
+
+def before_next_send(sender: Any, work: Callable[[], None]) -> None:
+    """Have the transfer's thread call `work` before it sends the next chunk. SGLang takes it for an event."""
+    earlier = sender._next_send_wait_event if IS_1_0 else sender._early_send_wait_event
+
+    def synchronize() -> None:
+        if earlier is not None:
+            earlier.synchronize()
+        work()
+
+    if IS_1_0:
+        sender._next_send_wait_event = SimpleNamespace(synchronize=synchronize)
+    else:
+        sender._early_send_wait_event = SimpleNamespace(synchronize=synchronize)
 
 
 def sending(scheduler: Any) -> Any:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 
+from kvguard.sglang.runtime import runtime_of
+
 KINDS = ("loaded_into_use", "foreign_host_page", "host_page_freed")
 
 
@@ -32,6 +34,7 @@ def strike(kind: str, tree_cache: Any, node_id: int, other_slots: torch.Tensor |
 def host_census(tree_cache: Any) -> dict[str, int]:
     """See `Faults.pool`."""
     pool = tree_cache.host_pool_group.anchor_entry.host_pool
+    runtime_of(tree_cache).wait_for_scrubs()
     size = pool.page_size
     values = [data.host_value for data in _node_data(tree_cache) if data.host_value is not None]
     cached = {slot for value in values for slot in value[::size].tolist()}

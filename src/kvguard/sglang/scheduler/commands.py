@@ -83,8 +83,7 @@ def _purge(scheduler: Scheduler, runtime: Runtime, shares: list[str]) -> dict[st
 
 def _purge_progress(scheduler: Scheduler, runtime: Runtime, shares: list[str]) -> dict[str, Any]:
     """Count what a purge has not got rid of yet, because an ended request or a copy still holds it."""
-    if runtime.scrubber is not None:
-        runtime.scrubber.wait()
+    runtime.wait_for_scrubs()
     cache = runtime.cache
     holding = [req for req in queue.unfinished(scheduler) if req.kv.holds_kv] + runtime.held()
     running = [req for req in holding if req.kvguard.namespace.share in shares and cache.was_purged(req)]

@@ -1,5 +1,6 @@
 """Where kvguard attaches to a prefill and a decode scheduler."""
 
+import functools
 from typing import Any
 
 from sglang.srt.disaggregation import utils
@@ -42,13 +43,16 @@ def _add(original: Hook, queue: Any, req: Any, *args: Any, **kwargs: Any) -> Non
 
 
 def _send(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
-    """Every chunk's source is checked. The manifest, which covers all, goes with the last."""
+    """Every chunk's source is checked. The manifest, which covers all, goes with the last.
+
+    Nothing waits for the verdict here: the gate points each bad slot at page 0 before SGLang reads the row.
+    """
     copy, last = _role(scheduler).send, versions.is_last_send(req, *args, **kwargs)
-    if copy.check_source(Transfer(req)):
-        if last:
-            copy.take(
-                Transfer(req), manifest_field(scheduler.disagg_metadata_buffers, req.metadata_buffer_index)
-            )
+    if req.kvguard.incident is None:
+        check = copy.check_source(Transfer(req))
+        if last and not utils._is_fake_transfer(req):
+            row = req.metadata_buffer_index
+            copy.take(Transfer(req, row, check), manifest_field(scheduler.disagg_metadata_buffers, row))
         original(scheduler, req, *args, **kwargs)
     elif last:  # if this is not the last chunk, the request is ended with its next result
         req.disagg_kv_sender.abort()
@@ -93,16 +97,38 @@ def _pre_alloc(original: Hook, queue: Any, req: Any, *args: Any, **kwargs: Any) 
     return slots
 
 
-def _send_kv_metadata(original: Hook, queue: Any, *args: Any, **kwargs: Any) -> None:
-    if (scrubber := runtime_of(queue.scheduler).scrubber) is not None:
-        scrubber.wait()
-    original(queue, *args, **kwargs)
+def _send_kv_metadata(original: Hook, queue: Any, decode_req: Any, *args: Any, **kwargs: Any) -> None:
+    """Put the offer of a request's pages in the hands of `Offers`."""
+    offers, receiver = _role(queue.scheduler).offers, decode_req.kv_receiver
+    send = receiver.send_metadata
+    if not utils._is_fake_transfer(decode_req.req):
+
+        def offer(*args: Any, **kwargs: Any) -> None:
+            del receiver.send_metadata
+            offers.add(receiver, functools.partial(send, *args, **kwargs))
+
+        receiver.send_metadata = offer
+    original(queue, decode_req, *args, **kwargs)
+
+
+def _send_abort_notification(original: Hook, receiver: Any, *args: Any, **kwargs: Any) -> None:
+    receiver.kv_mgr.kvguard_role.offers.send_now(receiver)
+    original(receiver, *args, **kwargs)
+
+
+def _poll_transfers(original: Hook, queue: Any) -> list[int]:
+    """A transfer counts as arrived only once its check can be read without waiting for the newest forward."""
+    role = _role(queue.scheduler)
+    role.offers.send_ready()
+    return [
+        KVPoll.Transferring if poll == KVPoll.Success and not role.arrival(decode_req).is_due() else poll
+        for decode_req, poll in zip(versions.entries(queue.queue), original(queue), strict=True)
+    ]
 
 
 def _commit_transfer(original: Hook, queue: Any, decode_req: Any) -> None:
-    role, req = _role(queue.scheduler), decode_req.req
-    copy = role.fake if utils._is_fake_transfer(req) else role.receive
-    if copy.confirm(Transfer(req, decode_req.metadata_buffer_index)):
+    req = decode_req.req
+    if _role(queue.scheduler).arrival(decode_req).finish(Transfer(req, decode_req.metadata_buffer_index)):
         original(queue, decode_req)
         return
     # Nothing of the transfer is taken, not even its token. The caller reports and releases the request.
@@ -123,7 +149,7 @@ def _do_release(original: Hook, queue: Any, decode_req: Any, *args: Any) -> None
 
 
 def _is_abort_release_safe(original: Hook, manager: Any, room: int, *args: Any) -> bool:
-    return bool(original(manager, room, *args) or manager.kvguard_holds.sender_is_gone(room))
+    return bool(original(manager, room, *args) or manager.kvguard_role.holds.sender_is_gone(room))
 
 
 def _resolve_retraction_backup(original: Hook, **kwargs: Any) -> Any:
@@ -138,7 +164,7 @@ def _backup_kv_cache(original: Hook, req: Any, cache: Any, *args: Any, **kwargs:
 
     A request that fails the check is ended when it is queued again.
     """
-    _role(cache).retract.check_source(Transfer(req))
+    _role(cache).retract.check_source(Transfer(req)).finish(Transfer(req))
     return original(req, cache, *args, **kwargs)
 
 
@@ -171,10 +197,12 @@ HOOKS: dict[str, Hook] = {
     f"{_PD}.decode.DecodePreallocQueue.add": _add,
     f"{_PD}.decode.DecodePreallocQueue._pre_alloc": _pre_alloc,
     f"{_PD}.decode.DecodePreallocQueue._send_kv_metadata": _send_kv_metadata,
+    f"{_PD}.decode.DecodeTransferQueue._poll_with_metadata_gate": _poll_transfers,
     f"{_PD}.decode.DecodeTransferQueue._commit_transfer_to_req": _commit_transfer,
     f"{_PD}.decode.DecodeTransferQueue._defer_release": _defer_release,
     f"{_PD}.decode.DecodeTransferQueue._do_release": _do_release,
     f"{_PD}.common.conn.CommonKVSender.abort": _abort_sender,
+    f"{_PD}.common.conn.CommonKVReceiver._send_abort_notification": _send_abort_notification,
     f"{_PD}.common.conn.CommonKVManager.is_abort_release_safe": _is_abort_release_safe,
     f"{_PD}.common.conn.CommonKVManager.apply_prefill_status": _apply_prefill_status,
     f"{_PD}.utils.MetadataBuffers.set_buf": _set_buf,

@@ -7,11 +7,12 @@ from typing import Any
 from sglang.srt.disaggregation import utils
 
 from kvguard.errors import UnguardedError
-from kvguard.pages.copies import Copy, Rows
+from kvguard.pages.copies import Check, Copy, Rows
 from kvguard.policy.namespace import SYSTEM
 from kvguard.sglang import versions
 from kvguard.sglang.features.disaggregation.bootstrap import VARIABLE, PrefillServers, Rooms
 from kvguard.sglang.features.disaggregation.holds import Holds
+from kvguard.sglang.features.disaggregation.offers import Offers
 from kvguard.sglang.features.disaggregation.transfers import Manifests, Transfer
 from kvguard.sglang.protocols import Req
 from kvguard.sglang.runtime import Feature, Runtime
@@ -29,6 +30,7 @@ class Role(Feature):
         self.retract: Copy[Transfer] = runtime.add_copy("disaggregation", rows, None)
         """Saves a retracted request's KV in a host tensor. `receive.take` later tags its new pages."""
         self.holds = Holds()
+        self.offers = Offers(runtime.forward_stream)
         runtime.has_queues = True
         self._scheduler = scheduler
         self._decodes = scheduler.disaggregation_mode.value == "decode"
@@ -49,7 +51,7 @@ class Role(Feature):
             )
         manager.kv_status_msg_carries_reason = True
         if self._decodes:
-            manager.kvguard_holds = self.holds
+            manager.kvguard_role = self
             scheduler.disagg_decode_transfer_queue.deferred_kv_release_timeout = float("inf")
             versions.publish_when_allocated(self._entrance)
 
@@ -64,6 +66,15 @@ class Role(Feature):
     def held(self) -> list[Req]:
         """A prefill server may still write to the pages of these aborted requests."""
         return self.holds.reqs()
+
+    def arrival(self, decode_req: Any) -> Check[Transfer]:
+        """Return the check of a transfer that all ranks have received. The first call launches it."""
+        req, kept = decode_req.req, vars(decode_req.kv_receiver)
+        if "kvguard_arrival" not in kept:
+            copy = self.fake if utils._is_fake_transfer(req) else self.receive
+            kept["kvguard_arrival"] = copy.confirm(Transfer(req))
+        check: Check[Transfer] = kept["kvguard_arrival"]
+        return check
 
     def screen(self, req: Req) -> None:
         """Abort a new request that may not be served, before SGLang connects to anything for it."""

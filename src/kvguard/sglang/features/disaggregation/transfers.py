@@ -5,19 +5,24 @@ has arrived, and compares. A manifest is two MACs: one of whose prompt this is, 
 hold. It travels in unused words of SGLang's metadata row, which is written after the last page.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from cryptography.hazmat.primitives.constant_time import bytes_eq
 
-from kvguard.pages.checksum import checksums
+from kvguard.pages.checksum import Checksums
+from kvguard.pages.copies import Check
 from kvguard.pages.guard import PageGuard
+from kvguard.pages.streams import Readback
 from kvguard.policy.keyring import Keyring, utf8
+from kvguard.sglang import versions
 from kvguard.sglang.pools import layouts
 from kvguard.sglang.protocols import Req
 from kvguard.sglang.request_state import RequestState
+from kvguard_kernels.warmup import warm_checksums
 
 _FAULTS = (None, "damaged_transfer", "foreign_transfer")
 """The ranks agree on the highest index, so the more informative fault comes last."""
@@ -31,6 +36,8 @@ class Transfer(NamedTuple):
 
     req: Req
     metadata_row: int = -1
+    source: "Check[Transfer] | None" = None
+    """On a prefill server, the check of the row that goes with the last chunk."""
 
     @property
     def request(self) -> RequestState:
@@ -52,28 +59,43 @@ class Manifests:
     def __init__(self, scheduler: Any, guard: PageGuard, keyring: Keyring) -> None:
         self._metadata = scheduler.disagg_metadata_buffers
         self._table: torch.Tensor = scheduler.req_to_token_pool.req_to_token
-        self._buffers = layouts.page_buffers(scheduler.token_to_kv_pool_allocator) or ()
+        self._checksums = Checksums(layouts.page_buffers(scheduler.token_to_kv_pool_allocator) or ())
         self._vocab_size: int = scheduler.model_config.vocab_size
         self._guard = guard
         self._keyring = keyring
+        if self._table.is_cuda:
+            warm_checksums(guard.ledger.page_size, self._table.device)
 
     def take(self, what: Transfer, slots: torch.Tensor) -> None:
-        """Write the manifest into `slots`, which here is the `manifest_field` and not slots of a pool."""
-        manifest = self._origin(what.req) + self._content(what.req, what.req.output_ids[0])
-        slots.copy_(torch.frombuffer(bytearray(manifest), dtype=torch.uint8))
+        """Have the manifest written into `slots`, which here is the `manifest_field` and not slots of a pool.
 
-    def faults(self, what: Transfer) -> Sequence[int]:
-        """Verify the manifest.
-
-        It is then wiped, so that it cannot vouch for a later transfer in the same row.
+        The checksums are queued behind the newest forward, so the transfer's thread waits for them, and not
+        the scheduler. If the row has a fault, the manifest vouches for no content, and the decode server ends
+        the request.
         """
+        req, sums = what.req, self._sums(what.req)
+        origin, room, first_token = self._origin(req), req.bootstrap_room, req.output_ids[0]
+
+        def write() -> None:
+            sound = what.source is not None and what.source.is_clean(what)
+            content = self._content(room, first_token, sums) if sound else bytes(_MAC_BYTES)
+            if req.metadata_buffer_index == what.metadata_row:  # after an abort, the row may be another's
+                slots.copy_(torch.frombuffer(bytearray(origin + content), dtype=torch.uint8))
+
+        versions.before_next_send(req.disagg_kv_sender, write)
+
+    def launch(self, what: Transfer) -> Callable[[Transfer], Sequence[int]]:
+        return functools.partial(self._verify, self._sums(what.req))
+
+    def _verify(self, sums: Readback, what: Transfer) -> Sequence[int]:
+        """The manifest is then wiped, so that it cannot vouch for a later transfer in the same row."""
         field = manifest_field(self._metadata, what.metadata_row)
         manifest = field.cpu().numpy().tobytes()
         field.zero_()
         if not bytes_eq(manifest[:_MAC_BYTES], self._origin(what.req)):
             return [_FAULTS.index("foreign_transfer")]
         first_token = int(self._metadata.output_ids[what.metadata_row, 0])
-        if not bytes_eq(manifest[_MAC_BYTES:], self._content(what.req, first_token)):
+        if not bytes_eq(manifest[_MAC_BYTES:], self._content(what.req.bootstrap_room, first_token, sums)):
             return [_FAULTS.index("damaged_transfer")]
         return [0]
 
@@ -90,11 +112,13 @@ class Manifests:
         fields = map(utf8, (namespace.share, salt, str(req.bootstrap_room)))
         return self._mac("transfer origin 1", *fields, prompt.tobytes())
 
-    def _content(self, req: Req, first_token: int) -> bytes:
+    def _sums(self, req: Req) -> Readback:
         size = self._guard.ledger.page_size
         pages = self._table[req.kv.req_pool_idx, : len(req.origin_input_ids) : size].long() // size
-        sums = checksums(self._buffers, pages)
-        return self._mac("transfer content 1", b"%d" % req.bootstrap_room, b"%d" % first_token, sums)
+        return Readback(self._checksums.of(pages))
+
+    def _content(self, room: int, first_token: int, sums: Readback) -> bytes:
+        return self._mac("transfer content 1", b"%d" % room, b"%d" % first_token, sums.read().tobytes())
 
     def _mac(self, label: str, *fields: bytes) -> bytes:
         return self._keyring.mac(label, *fields)[:_MAC_BYTES]

@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYP
 from kvguard.errors import UnguardedError
 from kvguard.pages import Ledger
 from kvguard.pages.engine import Entry
+from kvguard.pages.host_scrubber import HostScrubber
 from kvguard.pages.ledger import Run
 from kvguard.pages.pool import Pool
 from kvguard.sglang.tree.tree_core import GuardedTreeCore
@@ -29,6 +30,7 @@ _PAGE_AXIS = {
 }
 
 _SERIAL = 1
+_HEADROOM_PART = 32
 
 
 class HostPool(Pool):
@@ -53,7 +55,8 @@ class HostPool(Pool):
         self._core = core
         self._size: int = pool.page_size
         pages = pool.kv_buffer.view(pool.kv_buffer.shape[:axis].numel(), pool.page_num, -1)
-        self._words = pages.view(torch.int64) if scrub else None
+        self.host_scrubber = HostScrubber(pages.view(torch.int64)) if scrub else None
+        pool.alloc = functools.partial(self._alloc, pool.alloc)
         pool.free = functools.partial(self._free, pool.free)
         pool.clear = functools.partial(self._clear, pool.clear)
 
@@ -90,6 +93,18 @@ class HostPool(Pool):
         stray, self.saw_stray = self.saw_stray, False
         return stray
 
+    def shortfall(self) -> int:
+        """Return how many tokens to evict ahead of need, so that `_alloc` finds pages already zeroed."""
+        headroom = self.pool.page_num // _HEADROOM_PART * self._size if self.host_scrubber else 0
+        return max(0, headroom - int(self.pool.available_size()))
+
+    def _alloc(self, alloc: Callable[[int], torch.Tensor | None], need_size: int) -> torch.Tensor | None:
+        """Freed pages are listed at once, so that all ranks count alike, but handed out only when zeroed."""
+        slots = alloc(need_size)
+        if slots is not None and self.host_scrubber is not None:
+            self.host_scrubber.wait(slots[:: self._size] // self._size)
+        return slots
+
     def _free(self, free: Callable[[torch.Tensor], int], slots: torch.Tensor) -> int:
         slots = slots.cpu()
         loose = self.pool.slot_used[slots]
@@ -107,5 +122,5 @@ class HostPool(Pool):
         clear()
 
     def _scrub(self, slots: torch.Tensor) -> None:
-        if self._words is not None:
-            self._words.index_fill_(1, torch.unique(slots // self._size), 0)
+        if self.host_scrubber is not None and len(slots):
+            self.host_scrubber.scrub(torch.unique(slots // self._size))

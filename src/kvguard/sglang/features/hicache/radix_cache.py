@@ -4,12 +4,18 @@ A copy to the host is confirmed before its node can leave the device or reach st
 """
 
 from array import array
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 
 from kvguard.cache.public import PublicPrefixes
+from kvguard.cache.shares import Share
 from kvguard.errors import UnguardedError
+from kvguard.pages.copies import Check
+from kvguard.pages.engine import Entry
 from kvguard.pages.guard import PageGuard
 from kvguard.sglang.features.hicache.tree_core import TieredTreeCore
 from kvguard.sglang.protocols import Node, Req
@@ -26,8 +32,16 @@ class TieredRadixCache(GuardedRadixCache):
         self.asking: dict[object, Req] = {}
         """The requests that the scheduler is looking in storage for, by the handle that SGLang passes on."""
         self._queued_after: dict[int, int] = {}
+        self._acks: list[int] = []
         self._copied: list[Node] = []
+        self._unconfirmed: deque[tuple[list[int], Check[Sequence[Entry]]]] = deque()
+        """Finished copies to the host, by their acks, with the checks that have been launched for them."""
+        self._evicting = False
         super().__init__(params, public, guard)
+
+    def reset(self) -> None:
+        self._unconfirmed.clear()
+        super().reset()
 
     def attach_storage_backend(self, *args: Any, **kwargs: Any) -> tuple[bool, str]:
         return False, "kvguard encrypts only a storage backend that is given at the start"
@@ -38,11 +52,22 @@ class TieredRadixCache(GuardedRadixCache):
             self._queued_after[node_id] = self._guard.last_flagged
 
     def _finish_write_through_ack(self, ack_id: int) -> None:
-        self._copied += map(self.tree_core.node, self.ongoing_write_through[ack_id].publish_node_ids)
+        """SGLang reports a finished copy. Its nodes stay locked until the report is passed on."""
+        if self._evicting:  # SGLang's loop ends only when it has been
+            self._pass_on(ack_id)
+        else:
+            self._acks.append(ack_id)
+
+    def _pass_on(self, ack_id: int) -> None:
+        self._copied += self._nodes_of([ack_id])
         if self._guard is not None:
             # The copy waited for these forwards, so their flags are ready.
             self._guard.settle_result(self._queued_after.pop(ack_id))
         super()._finish_write_through_ack(ack_id)
+
+    def _nodes_of(self, acks: list[int]) -> list[Node]:
+        ids = [node for ack_id in acks for node in self.ongoing_write_through[ack_id].publish_node_ids]
+        return list(map(self.tree_core.node, ids))
 
     # These two methods turn off shortcuts of SGLang 1.0. The first would let a node leave the device before
     # its copy is confirmed. The second would choose the next node to evict while the last one still counts
@@ -60,18 +85,49 @@ class TieredRadixCache(GuardedRadixCache):
         """
 
     def writing_check(self, write_back: bool = False, finish_count: int | None = None) -> None:
+        """With `write_back`, an eviction is waiting for its copies. Otherwise this is a step's poll."""
+        if write_back:
+            self._confirm_unconfirmed(due_only=False)
+        self._evicting = write_back
         super().writing_check(write_back, finish_count)
-        if not self._copied:
+        if self._copied:
+            self._confirm(self._launch_check(self._copied))
+        if write_back:
             return
+        if self._acks:
+            acks, self._acks = self._acks, []
+            self._unconfirmed.append((acks, self._launch_check(self._nodes_of(acks))))
+        # These nodes were locked during the copy, so their share's cap could not evict them.
+        for share in dict.fromkeys(self._confirm_unconfirmed(due_only=True)):
+            self._enforce_cap(share)
+        if shortfall := self.tree_core.tiers.host.shortfall():
+            self.evict_host(shortfall)
+
+    def _launch_check(self, nodes: list[Node]) -> Check[Sequence[Entry]]:
+        tiers = self.tree_core.tiers
+        if tiers.checksums is not None:
+            for data in (node.component_data[FULL] for node in nodes):
+                tiers.checksums.save(data.value, data.host_value)
+        return tiers.backup.confirm([self.tree_core.entry(node) for node in nodes])
+
+    def _confirm_unconfirmed(self, due_only: bool) -> list[Share]:
+        """Return the shares of the nodes."""
+        shares = []
+        while self._unconfirmed and (self._unconfirmed[0][1].is_due() or not due_only):
+            acks, check = self._unconfirmed.popleft()
+            for ack_id in acks:
+                self._pass_on(ack_id)
+            shares += [self.tree_core.origins[node.id].share for node in self._copied]
+            self._confirm(check)
+        return shares
+
+    def _confirm(self, check: Check[Sequence[Entry]]) -> None:
+        """Finish the check of the nodes whose reports were just passed on, and store those that are sound."""
         nodes, self._copied = self._copied, []
-        self.tree_core.tiers.backup.confirm([self.tree_core.entry(node) for node in nodes])
+        check.finish([self.tree_core.entry(node) for node in nodes])
         for node in nodes:
             if node not in self.tree_core.condemned:
                 super().write_backup_storage(node.id)
-        if not write_back:  # with `write_back`, this call is already part of an eviction
-            # These nodes were locked during the copy, so their share's cap could not evict them.
-            for share in dict.fromkeys(self.tree_core.origins[node.id].share for node in nodes):
-                self._enforce_cap(share)
 
     def load_back(self, node_id: int, *args: Any, **kwargs: Any) -> bool:
         """Load nodes from the host if their pages are sound.
@@ -83,7 +139,8 @@ class TieredRadixCache(GuardedRadixCache):
         while node.evicted:
             entries.append(core.entry(node))
             node = node.parent
-        sound = core.tiers.load_back.check_source(entries[::-1]) and last not in core.condemned
+        entries.reverse()
+        sound = core.tiers.load_back.check_source(entries).finish(entries) and last not in core.condemned
         return sound and bool(super().load_back(node_id, *args, **kwargs))
 
     def prefetch_from_storage(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from kvguard.errors import UnguardedError
 from kvguard.pages.copies import Copy, DeviceNodes, HostNodes
 from kvguard.pages.engine import Entry
+from kvguard.sglang.features.hicache.host_checksums import HostChecksums
 from kvguard.sglang.features.hicache.host_pool import HostPool
 from kvguard.sglang.features.hicache.storage import EncryptedStorage, context_of
 from kvguard.sglang.flags.features import Settings
@@ -28,6 +29,9 @@ class Tiers(Feature):
             raise UnguardedError(f"kvguard guards HiCache for one KV pool, and this model has more: {names}")
         self.guard = runtime.guard
         self.host = HostPool(cache.tree_core, pools[0], healer is not None, policy.guard.scrub)
+        self.checksums = None
+        if self.guard is not None and self.guard.byte_check is not None:
+            self.checksums = HostChecksums(self.guard.byte_check, pools[0].page_num, pools[0].page_size)
         device, host = (DeviceNodes(healer), HostNodes(healer, self.host)) if healer else (None, None)
         self.backup: NodeCopy = runtime.add_copy("HiCache", device, host)
         self.load_back: NodeCopy = runtime.add_copy("HiCache", host, device)
@@ -37,6 +41,10 @@ class Tiers(Feature):
         if cache.enable_storage:
             controller = cache.cache_controller
             self._storage = EncryptedStorage(controller, policy.keyring, context_of(setting, controller))
+
+    def wait_for_scrubs(self) -> None:
+        if self.host.host_scrubber is not None:
+            self.host.host_scrubber.wait()
 
     def status(self) -> dict[str, int]:
         return {"storage_rejects": self._ranks.highest([self._storage.rejects])[0]} if self._storage else {}

@@ -31,6 +31,9 @@ class TieredTreeCore(GuardedTreeCore):
             serial = ANY_SERIAL if guard is None else guard.ledger.next_serial()
             self.count_on_device(node, self.origins[node.id].namespace, serial)
         self.tiers.load_back.take([self.entry(node) for node in nodes], device_indices)
+        if self.tiers.checksums is not None:
+            for data in (node.component_data[FULL] for node in nodes):
+                self.tiers.checksums.restore(data.value, data.host_value)
         return actions
 
     def insert_host(self, node_id: int, key: Any, host_value: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -44,6 +47,8 @@ class TieredTreeCore(GuardedTreeCore):
             self.tiers.prefetch.take(
                 [Entry(node.id, Run(namespace.owner, ANY_SERIAL, start, len(slots)))], slots
             )
+            if self.tiers.checksums is not None:
+                self.tiers.checksums.forget(slots)
         if node.id not in self.origins:
             self.record(node, namespace, ANY_SERIAL)  # it gets a serial when it is loaded back
             if not may_stay or node.parent in self.condemned:
