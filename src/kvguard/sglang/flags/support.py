@@ -15,8 +15,8 @@ kvguard is tested with SGLang 0.5.23 and 1.0.1, and refuses any other version. T
 `make test-all` with it, then set `KVGUARD_ALLOW_UNTESTED_SGLANG` to its exact number.
 [CONTRIBUTING.md](../CONTRIBUTING.md) says which tests run on each version.
 
-Every test below ran on a CPU, on tiny random models. None ran on a GPU, so none covers CUDA graphs or the
-FlashAttention and FlashInfer backends. [Disaggregation](disaggregation.md) and [HiCache](hicache.md) have
+Every test below ran on a CPU, on tiny random models. None ran on a GPU, so none covers the FlashAttention and
+FlashInfer backends, and CUDA graphs ran only on [a simulated device](simulated-cuda.md). [Disaggregation](disaggregation.md) and [HiCache](hicache.md) have
 pages of their own.
 
 ## Models
@@ -27,7 +27,8 @@ pages of their own.
 
 A model with any other KV pool does not start, unless the policy has `check_pages = false`. Namespaces then
 stay apart, but bookkeeping faults go unnoticed and an unknown pool is not scrubbed. The log and `given_up`
-in the status say so. Hybrids cannot have reservations. Public prefixes cannot be used with hybrids or EAGLE.
+in the status say so. Hybrids cannot have reservations or `check_bytes`. Public prefixes cannot be used with hybrids
+or EAGLE.
 
 ## Guarded
 
