@@ -139,14 +139,16 @@ def start(stored, monkeypatch, request):
                 {"prefetch_threshold": PAGE, **(config or {})}
             ),
         }
-        tiered = functools.partial(
-            backend.assemble, build=functools.partial(build, arguments), cache_class=TieredRadixCache
-        )
+        assemble = backend.assemble
+
+        def tiered(*parts):
+            runtime = assemble(*parts, functools.partial(build, arguments), TieredRadixCache)
+            hicache.install(runtime, model.get)
+            return runtime
+
         with monkeypatch.context() as patch:
             patch.setattr(backend, "assemble", tiered)
-            harness = TieredHarness(policy, page_size=PAGE, **harness)
-        hicache.install(harness.runtime, model.get)
-        return harness
+            return TieredHarness(policy, page_size=PAGE, **harness)
 
     return start
 
