@@ -16,7 +16,7 @@ import triton.language as tl
 
 from kvguard_kernels.launch import indices, indices_in_place, unspecialized
 from kvguard_kernels.report import prepare_report
-from kvguard_kernels.tags import CLAIM_WORDS, NO_PAGE, POSITION_BITS, Kind
+from kvguard_kernels.tags import CLAIM_WORDS, NO_PAGE, POSITION_BITS, PUBLIC, Kind
 
 RUNNING = 0
 SAVING = (1 << POSITION_BITS) - 1
@@ -26,6 +26,8 @@ STATE_FAULT = Kind.STATE.value << 32 | NO_PAGE
 
 _BLOCK = tl.constexpr(128)
 _PAIR_BLOCK = tl.constexpr(32)
+_POSITION_MASK = tl.constexpr((1 << POSITION_BITS) - 1)
+_PUBLIC = tl.constexpr(PUBLIC)
 _RUNNING = tl.constexpr(RUNNING)
 _SAVING = tl.constexpr(SAVING)
 _TAKEN = tl.constexpr(TAKEN)
@@ -94,6 +96,8 @@ def _starts(
     right = (running != 0) & (running == tl.load(targets_ptr + entry, mask=listed, other=0))
     if COPY:
         source = tl.load(sources_ptr + entry, mask=listed, other=0)
+        public_len = tl.load(claims_ptr + row * _CLAIM_WORDS + 2)
+        owner = tl.where((stamp & _POSITION_MASK) <= public_len, _PUBLIC, owner)
         right &= _has_tag(tags_ptr, source, owner, stamp, num_slots)
     else:
         right &= stamp == 0
@@ -219,16 +223,17 @@ def check_states(
     """Check one step in one launch. `tags`, `row_to_state`, `saving` and the lists are changed in place.
 
     `tags` are the states', and `claims` the gate's. `saving` has for each request the slot into which this
-    step may save a checkpoint, or -1. An admitted request's slots are first bound to it, if they are `TAKEN`.
-    It must then be cleared if it starts from nothing, and otherwise get a copy of its checkpoint.
+    step may save a checkpoint, or -1. Requests beyond its end save nothing. An admitted request's slots are
+    first bound to it, if they are `TAKEN`. It must then be cleared if it starts from nothing, and otherwise
+    get a copy of its checkpoint, which within its public length is the public owner's.
 
     Returns a report of one split.
     """
     report = prepare_report(out, rows, 1)
     if report.shape[1] != 1:
         raise ValueError(f"out has {report.shape[1]} splits; the check of states fills exactly 1")
-    if not row_to_state.is_contiguous() or (saving is not None and saving.shape != rows.shape):
-        raise ValueError("row_to_state must be contiguous, and saving must have one entry for each request")
+    if not row_to_state.is_contiguous() or (saving is not None and len(saving) > len(rows)):
+        raise ValueError("row_to_state must be contiguous, and saving must have at most one entry for each request")
     rows = indices(rows)
     with contextlib.ExitStack() as stack:
 

@@ -8,9 +8,8 @@ import types
 
 import pytest
 from PIL import Image
-from traffic import CHECK_BYTES, Stock, events, make_policy, prompt, started_together, together
+from traffic import CHECK_BYTES, Stock, events, eventually, make_policy, prompt, started_together, together
 
-from kvguard.sglang.versions import IS_1_0
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import greedy
 
@@ -22,10 +21,12 @@ EAGLE = (
     *("--speculative-algorithm", "EAGLE", "--speculative-eagle-topk", "1"),
     *("--speculative-num-steps", "2", "--speculative-num-draft-tokens", "3"),
 )
+MIXED = ("--chunked-prefill-size", "128", "--enable-mixed-chunk")
+HYBRIDS = ["sliding_window", "mamba"]
 FAMILIES = {
     "eagle": ("gqa", (*TRITON, *EAGLE)),
-    "sliding_window": ("sliding_window", TRITON),
-    "mamba": ("mamba", ("--max-mamba-cache-size", "24")),
+    "sliding_window": ("sliding_window", (*TRITON, "--page-size", "2", *MIXED)),
+    "mamba": ("mamba", ("--max-mamba-cache-size", "24", *MIXED)),
     "int4": ("int4", ("--dtype", "float16")),
     "vision": ("vision", ()),
 }
@@ -50,23 +51,22 @@ EVERYWHERE = [{"kind": "foreign_page", "step": 2, "count": 8}]
 FEW_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 """Triton's interpreter runs an attention kernel once for each head."""
 LENGTH, NEW_TOKENS = 70, 5
+PUBLIC = prompt(0, 64)
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def site(request, tmp_path_factory):
     family, flags = FAMILIES[request.param]
-    if IS_1_0 and family in ("sliding_window", "mamba"):
-        pytest.skip("on this SGLang hybrids start only with check_pages = false")
     if request.param == "eagle":
         flags += ("--speculative-draft-model-path", str(tiny_model("eagle_draft", **FEW_HEADS)))
     flags += ("--max-total-tokens", "512", "--max-running-requests", "4")
     env = {} if family in ("int4", "vision") else {"TRITON_INTERPRET": "1"}
     model = tiny_model(family, **FEW_HEADS if "triton" in flags else {})
-    policy = make_policy(
-        tmp_path_factory.mktemp("policy"),
-        {"acme": "", "globex": ""},
-        CHECK_BYTES * (request.param == "eagle"),
-    )
+    tenants, extra = {"acme": "", "globex": ""}, CHECK_BYTES * (request.param == "eagle")
+    if request.param in HYBRIDS:
+        tenants["reserving"] = "reserved_tokens = 128"
+        extra += f'\n[[public_prefixes]]\nname = "public"\ntoken_ids = {PUBLIC}\n'
+    policy = make_policy(tmp_path_factory.mktemp("policy"), tenants, extra)
     guarded = serve(model, *flags, policy=policy.path, env=env, faults=True)
     with started_together(guarded, serve(model, *flags, "--skip-server-warmup", env=env)) as (server, stock):
         yield types.SimpleNamespace(
@@ -78,6 +78,17 @@ def site(request, tmp_path_factory):
             policy=policy,
             **policy.tenant_keys,
         )
+
+
+def flush(site):
+    site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
+    eventually(lambda: site.faults.pool()["cached"] == len(PUBLIC) * (site.name in HYBRIDS))
+
+
+def hit(site, key, tokens, **fields):
+    answer = site.server.generate(key, tokens, 2, **fields)
+    assert site.stock.agrees(tokens, answer["output_ids"])
+    return answer["meta_info"]["cached_tokens"]
 
 
 def test_the_owner_hits_a_neighbour_does_not_and_tokens_are_stocks(site):
@@ -100,14 +111,43 @@ def test_eviction_raises_no_false_alarm_and_leaves_no_residue(site):
     assert site.faults.pool().items() >= WHOLE.items()
     for name in ("acme", "globex"):
         site.server.post("/kvguard/purge", site.policy.admin_key, {"tenant": name}).raise_for_status()
-    site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
-    assert site.faults.pool().items() >= (WHOLE | {"cached": 0}).items()
+    flush(site)
+    assert site.faults.pool().items() >= WHOLE.items()
+
+
+@pytest.mark.parametrize("site", HYBRIDS, indirect=True)
+def test_a_hybrid_shares_a_public_prefix_whole_or_not_at_all(site):
+    flush(site)
+    tokens = PUBLIC + prompt(3, 6)
+    from_scratch = {"return_logprob": True, "logprob_start_len": 0}
+    assert hit(site, site.acme, tokens, **from_scratch) == 0
+    assert site.faults.pool()["cached"] == len(PUBLIC)
+    assert [hit(site, key, tokens) for key in (site.acme, site.globex)] == [64, 64]
+    assert [hit(site, key, PUBLIC[:40] + prompt(4, 4)) for key in (site.acme, site.globex)] == [0, 0]
+    assert not events(site.policy, "incident")
+
+
+@pytest.mark.parametrize("site", HYBRIDS, indirect=True)
+def test_a_reservation_and_a_public_prefix_outlast_a_flood_of_both_pools(site):
+    flush(site)
+    tokens = prompt(5, LENGTH)
+    assert [hit(site, key, tokens) for key in (site.reserving, site.acme)] == [0, 0]
+    # More checkpoints than the Mamba pool has states, and more tokens than the window pool has room for.
+    flood = [prompt(seed, 65) for seed in range(100, 124 if site.name == "mamba" else 108)]
+    body = greedy([], 1) | {"input_ids": flood}
+    site.server.post("/generate", site.globex, body).raise_for_status()
+    assert hit(site, site.reserving, tokens) >= 64 and hit(site, site.acme, tokens) == 0
+    assert hit(site, site.acme, PUBLIC + prompt(6, 2)) == 64
+    receipt = site.server.post("/kvguard/purge", site.policy.admin_key, {"tenant": "reserving"}).json()
+    assert receipt["ok"] and hit(site, site.reserving, tokens) == 0
+    assert not events(site.policy, "incident")
+    assert site.faults.pool().items() >= WHOLE.items()
 
 
 def test_each_fault_ends_one_request(site):
     victim, other = prompt(1, LENGTH), prompt(2, LENGTH + 4)
     for fault in EVERYWHERE + FAULTS.get(site.name, []):
-        site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
+        flush(site)
         site.server.generate(site.globex, victim[:66], 1)
         site.faults.arm(Fault(victim=victim, other=other * fault["kind"].startswith("foreign"), **fault))
         site.faults.gather(2)

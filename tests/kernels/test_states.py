@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from kvguard_kernels import reference
 from kvguard_kernels.states import RUNNING, SAVING, STATE_FAULT, TAKEN, Admissions, check_states
-from kvguard_kernels.tags import POSITION_BITS
+from kvguard_kernels.tags import POSITION_BITS, PUBLIC
 
 FOREIGN = 1
 
@@ -118,8 +118,20 @@ def test_padding_and_requests_that_save_nothing_pass(device):
     step = sound_step(["running"] * 2)
     step.rows[0], step.saving[1] = 0, -1
     assert checked(device, step)[1] == []
+    step.saving = step.saving[:1]
+    assert checked(device, step)[1] == []
     step.saving = None
     assert checked(device, step)[1] == []
+
+
+@pytest.mark.parametrize("public_len", [0, 32, 64])
+@pytest.mark.parametrize("is_public", [False, True])
+def test_a_checkpoint_is_the_public_owners_exactly_within_the_public_length(device, public_len, is_public):
+    step = sound_step(["resumed"])
+    step.claims[1, 2] = public_len
+    if is_public:
+        step.tags[step.sources[0], 0] = PUBLIC
+    assert checked(device, step)[1] == ([] if is_public == (public_len == 64) else [0])
 
 
 @given(

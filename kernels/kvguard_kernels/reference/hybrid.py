@@ -4,7 +4,7 @@ import torch
 
 from kvguard_kernels.reference.steps import report_of, spread, take_free
 from kvguard_kernels.states import RUNNING, SAVING, STATE_FAULT, TAKEN, Admissions
-from kvguard_kernels.tags import POSITION_BITS, Kind
+from kvguard_kernels.tags import POSITION_BITS, PUBLIC, Kind
 
 
 def check_windows(
@@ -63,13 +63,15 @@ def check_states(
     bad = real & ~_has_tag(tags, row_to_state[rows], owner, stamp | RUNNING)
     row_to_state[rows[bad]] = 0
     if saving is not None:
-        bad_saving = real & (saving != -1) & ~_has_tag(tags, saving, owner, stamp | SAVING)
+        some = slice(len(saving))
+        bad_saving = real[some] & (saving != -1) & ~_has_tag(tags, saving, owner[some], stamp[some] | SAVING)
         saving.masked_fill_(bad_saving, 0)
-        bad |= bad_saving
+        bad[some] |= bad_saving
     if admissions is not None:
         place = admissions.requests[:, 0].long()
         running = row_to_state[rows[place]] * real[place]
-        bad[place] |= ~_started(tags, admissions, running, owner[place])
+        public = admissions.requests[:, 1] % (1 << POSITION_BITS) <= claims[rows[place], 2]
+        bad[place] |= ~_started(tags, admissions, running, torch.where(public, PUBLIC, owner[place]))
     return report_of(out, bad * STATE_FAULT)
 
 

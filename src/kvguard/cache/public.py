@@ -20,8 +20,15 @@ _HIDDEN_BITS = 61
 
 
 class PublicPrefixes:
-    def __init__(self, prefixes: Iterable[Sequence[int]], page_size: int, keyring: Keyring) -> None:
-        """Only whole pages can be shared, so each prefix is cut down to them."""
+    def __init__(
+        self, prefixes: Iterable[Sequence[int]], page_size: int, keyring: Keyring, whole_only: bool = False
+    ) -> None:
+        """Only whole pages can be shared, so each prefix is cut down to them.
+
+        With `whole_only`, a prompt shares all of a prefix or none of it. That is for hybrid models, which can
+        go on only from the window or the state at a prefix's end.
+        """
+        self.whole_only = whole_only
         whole = {tuple(tokens[: len(tokens) - len(tokens) % page_size]) for tokens in prefixes}
         self.prompts = [array("q", tokens) for tokens in sorted(whole) if tokens]
         self.namespace = keyring.public_namespace()
@@ -34,6 +41,9 @@ class PublicPrefixes:
 
     def public_len(self, prompt: "array[int]") -> int:
         """Return the longest whole-page beginning that `prompt` has in common with a public prefix."""
+        if self.whole_only:  # a prompt's last token is always computed, so the prefix must be shorter
+            shorter = (p for p in self.prompts if len(p) < len(prompt))
+            return max((len(p) for p in shorter if prompt[: len(p)] == p), default=0)
         head = prompt[: self._longest]
         # The prefixes are sorted, so the longest match is one of the two around the prompt's own place.
         at = bisect.bisect_left(self.prompts, head)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
+from sglang.srt.runtime_context import mamba_checkpoint_grid
 
 from kvguard.cache.public import PublicPrefixes
 from kvguard.errors import PolicyError
@@ -22,6 +23,7 @@ from kvguard.pages.incidents import Incidents
 from kvguard.pages.ranks import Ranks
 from kvguard.pages.recovery import Healer
 from kvguard.policy import Policy
+from kvguard.sglang import versions
 from kvguard.sglang.features import hicache, states, windows
 from kvguard.sglang.flags import features
 from kvguard.sglang.pools import families, layouts
@@ -46,16 +48,16 @@ def create(ctx: Any) -> GuardedRadixCache:
     given_up = families.check_model(ctx, policy)
     overlaps = runner.device == "cuda" and not setting("disable_overlap_schedule")
     forward_stream = runner.forward_stream if overlaps else None
+    # A Mamba model saves its state only at multiples of this.
+    grid = mamba_checkpoint_grid(allocator.page_size) if ctx.is_hybrid_ssm else allocator.page_size
     tokens = [
-        warmup.tokenize(
-            p, ctx.tp_worker.tokenizer, setting("chat_template"), ctx.model_config, allocator.page_size
-        )
+        warmup.tokenize(p, ctx.tp_worker.tokenizer, setting("chat_template"), ctx.model_config, grid)
         for p in policy.public_prefixes
     ]
     runtime = assemble(
         ctx.params,
         policy,
-        PublicPrefixes(tokens, allocator.page_size, policy.keyring),
+        PublicPrefixes(tokens, grid, policy.keyring, whole_only=ctx.is_hybrid_swa or ctx.is_hybrid_ssm),
         layouts.ledger_of(runner) if policy.guard.check_pages else None,
         Scrubber(buffers, forward_stream) if policy.guard.scrub and buffers is not None else None,
         lambda params, cache_class: create_unified_radix_cache(
@@ -92,7 +94,8 @@ def assemble(
     ranks, guard = Ranks(params.tp_cache_group), None
     params.disable = params.disable or families.only_windows(params)
     if ledger is not None:
-        params.component_registry_override = {k: v for f in _POOLS for k, v in f.COMPONENTS.items()}
+        params.component_registry_override = {
+ versions.component_key(kind): cls for f in _POOLS for kind, cls in f.COMPONENTS.items()}
         boot = ranks.highest([secrets.randbits(63)])[0]
         mac = functools.partial(policy.keyring.mac, "incident")
         incidents = Incidents(mac, EventLog(policy.event_log), ranks.rank, boot)

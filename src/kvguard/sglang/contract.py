@@ -287,7 +287,8 @@ _TREE = (
     Owner(
         "mem_cache.unified_radix_cache:UnifiedRadixCache",
         overrides="""reset match_prefix touch_prefix checkpoint(up_to) insert claim_kv_row free_kv_row@1.0
-            on_release _drain_device_frees evictable_size protected_size""",
+            on_release _drain_device_frees evictable_size protected_size full_evictable_size
+            full_protected_size""",
         reads="_apply_eviction_result",
     ),
     Owner(
@@ -335,10 +336,12 @@ _HYBRIDS = (
         overrides="free_swa free_swa_segment free_full free_group_end",
     ),
     Owner("mem_cache.base_prefix_cache:BasePrefixCache", overrides="evict_sliding_windows@0.5"),
+    Owner("mem_cache.static_kv_storage:StaticKVStorage", overrides="advance@1.0"),
+    Owner("mem_cache.allocation", mentions="advance@1.0"),
     Owner(
         "mem_cache.unified_cache.components.mamba:MambaComponent",
         overrides="""evict_component apply_component_action _alloc_mamba_slot commit_insert_component_data
-            cleanup_after_caching_req""",
+            _try_alloc_mamba_slot@1.0 cleanup_after_caching_req""",
     ),
     Owner(
         "mem_cache.allocator.mamba:MambaSlotAllocator",
@@ -529,7 +532,7 @@ _PROTOCOLS = (
         reads="id parent children component_data evicted write_through_pending_id load_back_pending_id",
     ),
     Owner("mem_cache.unified_radix_cache:UnifiedRadixCache", reads="lock unlock"),
-    Owner(f"{_FORWARD_MODE}:ForwardMode", reads="is_idle is_decode is_extend is_extend_without_speculative"),
+    Owner(f"{_FORWARD_MODE}:ForwardMode", reads="is_idle is_decode is_extend is_mixed is_extend_without_speculative"),
     Owner(
         "sampling.sampling_batch_info:SamplingBatchInfo",
         reads="logit_bias grammars acc_additive_penalties@0.5 penalizer_orchestrator@0.5 penalties@1.0",

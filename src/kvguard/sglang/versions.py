@@ -1,5 +1,6 @@
 """The SGLang versions that kvguard is tested with, and the differences that affect several modules."""
 
+import functools
 import os
 import pkgutil
 from collections.abc import Callable
@@ -90,6 +91,33 @@ def one_pool_tree() -> dict[str, Any]:
     from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
 
     return {"tree_components": (BASE_COMPONENT_TYPE,)}
+
+
+def component_key(component: Any) -> Any:
+    """Return the key under which a `ComponentType`'s class is registered."""
+    if not IS_1_0:
+        return component
+    from sglang.srt.mem_cache.kv.plan import TREE_STATE, TREE_WINDOW
+
+    return TREE_STATE if component.is_mamba else TREE_WINDOW
+
+
+def wrap_sliding(cache: Any, wrapper: Callable[..., None]) -> None:
+    """Put `wrapper(original, req, ...)` around the method that frees what has left a request's window."""
+    if IS_1_0:
+        storage = cache.kv_storage()
+        storage.advance = functools.partial(wrapper, storage.advance)
+    else:
+        cache.evict_sliding_windows = functools.partial(wrapper, cache.evict_sliding_windows)
+
+
+def has_plain_states(params: Any) -> bool:
+    """Whether all of a Mamba model's state is in the pool, and the tree keeps checkpoints of it."""
+    if not IS_1_0:
+        return True
+    from sglang.srt.runtime_context import get_exec
+
+    return params.req_to_token_pool.state.own_state is None and not get_exec().mamba.decode_state_free_radix
 
 
 def window_demand(allocator: Any, tokens: int) -> dict[str, Any]:

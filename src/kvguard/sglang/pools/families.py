@@ -15,7 +15,6 @@ from kvguard.sglang.protocols import HasAllocator, ModelConfig
 
 class _CacheParams(HasAllocator, Protocol):
     req_to_token_pool: Any
-    # These two are read on SGLang 0.5 only.
     decoder_swa_bounded_replay: bool
     swa_gates_prefix_match: bool
 
@@ -69,8 +68,8 @@ def _refusals(ctx: _Context, policy: Policy, setting: features.Settings) -> Iter
     allocator = ctx.params.token_to_kv_pool_allocator
     hybrid = ctx.is_hybrid_swa or ctx.is_hybrid_ssm
     speculates = setting("speculative_algorithm") is not None
-    if policy.public_prefixes and (ctx.disable_radix_cache or hybrid or speculates):
-        yield "public_prefixes, which need the radix cache, one KV pool and no speculative decoding"
+    if policy.public_prefixes and (ctx.disable_radix_cache or only_windows(ctx.params) or speculates):
+        yield "public_prefixes, which need the radix cache and no speculative decoding"
     if policy.guard.check_bytes and hybrid:
         yield "`check_bytes = true` under [guard], which covers neither sliding-window pools nor Mamba states"
     if speculates and (hybrid or not layouts.draft_pools(allocator)):
@@ -97,8 +96,8 @@ def _obstacle(ctx: _Context, setting: features.Settings) -> str | None:
         return "a model whose layers all have a sliding window"
     if ctx.is_hybrid_swa and ctx.is_hybrid_ssm:
         return "a model with both sliding windows and Mamba states"
-    if (ctx.is_hybrid_swa or ctx.is_hybrid_ssm) and versions.IS_1_0:
-        return f"a hybrid model on SGLang {versions.VERSION}"
+    if ctx.is_hybrid_ssm and not versions.has_plain_states(params):
+        return "a model that keeps state outside SGLang's Mamba pool, or caches none"
     if ctx.is_hybrid_swa and (params.decoder_swa_bounded_replay or not params.swa_gates_prefix_match):
         return "a model that computes evicted windows again"
     if ctx.is_hybrid_ssm and params.req_to_token_pool.enable_mamba_extra_buffer_lazy:

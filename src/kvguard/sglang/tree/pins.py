@@ -14,14 +14,14 @@ from kvguard.cache.public import PublicPrefixes
 from kvguard.sglang.protocols import Key, Req
 
 
-class _Locker(Protocol):
+class Locker(Protocol):
     def lock(self, node: int | None) -> Any: ...
 
     def unlock(self, lock: Any) -> None: ...
 
 
 class Pins:
-    def __init__(self, public: PublicPrefixes, cache: _Locker) -> None:
+    def __init__(self, public: PublicPrefixes, cache: Locker) -> None:
         self.public = public
         self.declared = bool(public.prompts)
         self.ready = False

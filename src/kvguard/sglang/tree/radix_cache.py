@@ -27,6 +27,8 @@ from kvguard.sglang.protocols import Key, KVRecord, Node, Req
 from kvguard.sglang.request_state import arrivals
 from kvguard.sglang.scopes import FREER, INSERTER, Inserter, passing
 from kvguard.sglang.tree.pins import Pins
+from kvguard.sglang.tree.reserved_entries import ReservedEntries
+from kvguard.sglang.tree.second_pool import second_pool
 from kvguard.sglang.tree.tree_core import GuardedTreeCore
 from kvguard_kernels.untag import ANY_SERIAL
 
@@ -45,12 +47,17 @@ class GuardedRadixCache(UnifiedRadixCache):
         self._guard = guard
         self._clock = IdleClock()
         self._purged_at: dict[str, int] = {}
+        self._entries: ReservedEntries | None = None
         super().__init__(params)
         self.shares = self.tree_core.shares
+        if (pool := second_pool(params, self.components)) is not None:
+            self._entries = ReservedEntries(pool, self.tree_core, self)
 
     def reset(self) -> None:
         super().reset()
         self.pins.forget()
+        if self._entries is not None:
+            self._entries.forget()
 
     def match_prefix(self, params: Any) -> Any:
         req = params.req
@@ -77,9 +84,13 @@ class GuardedRadixCache(UnifiedRadixCache):
         if warms:
             up_to = min(up_to, len(req.origin_input_ids))
         held = req.kv.cache_protected_len
+        if self._entries is not None:
+            self._entries.renew(req.last_node)
         # An insert frees those of the request's pages whose tokens were already cached.
         with passing(INSERTER, Inserter(state.namespace, serial, state.public_len)), passing(FREER, serial):
             super().checkpoint(req, up_to=up_to, **kwargs)
+        if self._entries is not None:
+            self._entries.renew(req.last_node)
         if self._guard is not None and self._guard.byte_check is not None:
             self._note_bytes(self._guard.byte_check, req, held)
         if not req.finished():
@@ -125,6 +136,8 @@ class GuardedRadixCache(UnifiedRadixCache):
             # public prefixes were unpinned, or its node was condemned.
             or (state.public_len and state.pins_version != self.pins.version)
             or (core.condemned and req.last_node is not None and core.node(req.last_node) in core.condemned)
+            # It has computed public positions itself, and would give public nodes its windows or states.
+            or (self.pins.public.whole_only and req.kv.cache_protected_len < state.public_len)
         ):
             req.skip_radix_cache_insert = True
         return not req.skip_radix_cache_insert
@@ -170,13 +183,21 @@ class GuardedRadixCache(UnifiedRadixCache):
     def evictable_size(self) -> int:
         return int(super().evictable_size() - self.shares.held_back)
 
+    def full_evictable_size(self) -> int:
+        return self.evictable_size()
+
     def protected_size(self) -> int:
-        return int(super().protected_size() + self.shares.held_back)
+        return self.full_protected_size()
+
+    def full_protected_size(self) -> int:
+        return int(super().full_protected_size() + self.shares.held_back)
 
     def make_room(self, tokens: int) -> None:
         """Evict for an allocation that has failed. If need be, break reservations, or SGLang would stop."""
         missing = tokens - self.evict(EvictParams(num_tokens=tokens)).num_tokens_evicted
         if missing > 0:
+            if self._entries is not None:
+                self._entries.release(lambda share, node: True)
             demand = Demand.of(missing, break_reservations=True)
             self.reservations_broken += bool(self.evict(EvictParams(demand)).num_tokens_evicted)
 
@@ -186,13 +207,14 @@ class GuardedRadixCache(UnifiedRadixCache):
 
     def configure(self, listed: Mapping[str, CacheSettings], unlisted: CacheSettings | None) -> None:
         """Take a policy's cache settings, or raise PolicyError and keep the old ones."""
-        if len(self.components) > 1 and any(settings.reserved_tokens for settings in listed.values()):
-            raise PolicyError(
-                "reserved_tokens cannot be kept on a sliding-window or Mamba hybrid, "
-                "whose second pool evicts on its own"
-            )
+        reservations, prefixes = [s.reserved_tokens for s in listed.values()], len(self.pins.public.prompts)
+        if self._entries is None and len(self.components) > 1 and (prefixes or any(reservations)):
+            raise PolicyError("reserved_tokens and public_prefixes cannot be kept in this model's pools")
+        rate = 0 if self._entries is None else self._entries.rate_for(reservations, prefixes)
         self.shares.configure(listed, unlisted, self.pins.public.pinned_tokens)
         self.tree_core.recount()
+        if self._entries is not None:
+            self._entries.configure(rate)
         kept = self.pins.public.namespace.share
         self._erase([n for n in self.shares.resident if n != kept and self.shares.settings(n) is None])
         for share in list(self.shares.resident.values()):
@@ -213,6 +235,8 @@ class GuardedRadixCache(UnifiedRadixCache):
     def expire(self, now: float) -> None:
         """Erase what has been idle for its share's `idle_ttl`."""
         self._clock.tick(now, get_and_increase_time_counter(), self.shares.longest_ttl)
+        if self._entries is not None:
+            self._entries.release(self._is_idle)
         for share in self.shares.resident.values():
             if share.idle_ttl and share.oldest_use < (cutoff := self._clock.idle_below(share.idle_ttl)):
                 share.oldest_use = min(node.last_access_time for node in share.nodes)
@@ -221,9 +245,14 @@ class GuardedRadixCache(UnifiedRadixCache):
                         self.tree_core.condemn(node)
         self.sweep()
 
+    def _is_idle(self, share: Share, node: Node) -> bool:
+        return share.idle_ttl is not None and node.last_access_time < self._clock.idle_below(share.idle_ttl)
+
     def sweep(self) -> None:
         """Delete the condemned nodes that nobody holds, from every tier."""
         core = self.tree_core
+        if self._entries is not None and core.condemned:
+            self._entries.release(lambda share, node: node in core.condemned)
         for node in _by_id([node for node in core.condemned if not node.children]):
             while node in core.condemned and not node.children and not _is_held(node):
                 gone = BaseEvictionResult()

@@ -20,9 +20,16 @@ class GuardedStates(FreesBySerial, MambaComponent):
     def serial_of(self, node: Node) -> int:
         return self.guarded_pool.savers[node.id]
 
-    def _alloc_mamba_slot(self, req: Req) -> torch.Tensor:
-        slot: torch.Tensor = super()._alloc_mamba_slot(req)
-        self.guarded_pool.bind_for_saving(req, slot)
+    # A checkpoint gets its slot from the first of these in SGLang 0.5, and from the second in 1.0.
+    def _alloc_mamba_slot(self, req: Req) -> torch.Tensor | None:
+        return self._for_saving(req, super()._alloc_mamba_slot(req))
+
+    def _try_alloc_mamba_slot(self, req: Req) -> torch.Tensor | None:
+        return self._for_saving(req, super()._try_alloc_mamba_slot(req))
+
+    def _for_saving(self, req: Req, slot: torch.Tensor | None) -> torch.Tensor | None:
+        if slot is not None:
+            self.guarded_pool.bind_for_saving(req, slot)
         return slot
 
     def commit_insert_component_data(self, node: Node, is_new_leaf: bool, params: Any, **kwargs: Any) -> None:

@@ -90,8 +90,10 @@ class StatePool(AllocatorPool):
         batch, kernel = cast(Batch, step.batch), check_states if out.is_cuda else reference.check_states
         table = self.cache.req_to_token_pool.req_index_to_mamba_index_mapping
         admissions = None if spans is None else self._admissions(batch)
-        claims = self._full.ledger.claims
-        kernel(self.ledger.tags, claims, table, step.rows, batch.mamba_track_indices, admissions, out)
+        saving = batch.mamba_track_indices
+        if saving is not None and batch.forward_mode.is_mixed():  # its decoding requests save nothing
+            saving = saving[: len(batch.reqs) - len(batch.decoding_reqs or ())]
+        kernel(self.ledger.tags, self._full.ledger.claims, table, step.rows, saving, admissions, out)
 
     def bind_for_saving(self, req: Req, slot: torch.Tensor) -> None:
         """Tag a slot into which a request will save a checkpoint, if its running state is still its own.

@@ -1,12 +1,12 @@
 """Sliding-window layers, which keep their KV in a pool of their own."""
 
-import functools
 from typing import Any
 
 from sglang.srt.mem_cache.unified_cache.cache_action import RecoverSWAWithLockedFull
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 from sglang.srt.mem_cache.unified_cache.components.swa import SWAComponent
 
+from kvguard.sglang import versions
 from kvguard.sglang.features.windows.pool import WindowPool
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.pools import layouts
@@ -44,7 +44,7 @@ def install(runtime: Runtime) -> None:
         runtime.add_pool(pool := WindowPool(runtime))
         if pool.checked:
             cache.components[pool.component].guarded_pool = pool
-            cache.evict_sliding_windows = functools.partial(_slide, cache.evict_sliding_windows)
+            versions.wrap_sliding(cache, _slide)
 
 
 def _slide(original: Hook, req: Req, *args: Any, **kwargs: Any) -> None:
