@@ -233,7 +233,9 @@ def check_states(
     if report.shape[1] != 1:
         raise ValueError(f"out has {report.shape[1]} splits; the check of states fills exactly 1")
     if not row_to_state.is_contiguous() or (saving is not None and len(saving) > len(rows)):
-        raise ValueError("row_to_state must be contiguous, and saving must have at most one entry for each request")
+        raise ValueError(
+            "row_to_state must be contiguous, and saving must have at most one entry for each request"
+        )
     rows = indices(rows)
     with contextlib.ExitStack() as stack:
 

@@ -74,7 +74,9 @@ def _windows_kernel(
     rows_ptr: tl.tensor,
     lens_ptr: tl.tensor,
     spans_ptr: tl.tensor,
+    queries_ptr: tl.tensor,
     report_ptr: tl.tensor,
+    queries_stride: tl.tensor,
     table_stride: tl.tensor,
     report_stride: tl.tensor,
     window: tl.tensor,
@@ -93,7 +95,10 @@ def _windows_kernel(
     start, end = tl.where(row == 0, 0, start), tl.where(row == 0, 0, end)
     tl.store(mapping_ptr, 0, mask=(request == 0) & (split == 0))
     row_ptr = table_ptr + row * table_stride
-    oldest = tl.maximum(start - window, 0) // PAGE_SIZE * PAGE_SIZE
+    query = (
+        start if DECODE else tl.minimum(start, tl.load(queries_ptr + request * queries_stride).to(tl.int32))
+    )
+    oldest = tl.maximum(query - window, 0) // PAGE_SIZE * PAGE_SIZE
     first_new = tl.minimum(tl.cdiv(start, PAGE_SIZE) * PAGE_SIZE, end)
 
     old_faults = tl.zeros([READ_BLOCK], tl.int64)
@@ -124,21 +129,31 @@ def check_windows(
     window: int,
     page_size: int,
     out: torch.Tensor | None = None,
+    queries: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Check one step, after the gate and on its stream. `window_tags` and `mapping` are changed in place.
 
     `mapping` has a window slot for every slot of the full pool, whose tags are `tags`. `window` is how many
-    tokens before its first written one a request may read. The other arguments are the gate's.
+    tokens before its first written one a request may read. A speculative step also writes slots that
+    earlier steps took, so `queries` can give each request an earlier first position. The other arguments are
+    the gate's.
 
     Returns a report. A fault names the full pool's page.
     """
     if req_to_token.stride(1) != 1 or not mapping.is_contiguous() or len(mapping) < len(tags) * page_size:
         raise ValueError("rows and the mapping must be contiguous, and the mapping must cover the full pool")
     report = prepare_report(out, rows)
+    if spans is not None:
+        spans = indices(spans)
+        queries = spans if queries is None else indices(queries)
     _windows_kernel[len(rows), report.shape[1]](
         *(window_tags, tags, mapping, req_to_token, indices(rows), indices(seq_lens)),
-        None if spans is None else indices(spans),
-        *(report, req_to_token.stride(0), report.stride(0), window, len(window_tags), len(tags)),
+        *(
+            (None, None, report, 0)
+            if spans is None or queries is None
+            else (spans, queries, report, queries.stride(0))
+        ),
+        *(req_to_token.stride(0), report.stride(0), window, len(window_tags), len(tags)),
         PAGE_SIZE=page_size,
         DECODE=spans is None,
         READ_BLOCK=_READ_BLOCK,

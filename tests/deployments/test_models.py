@@ -17,14 +17,20 @@ pytestmark = pytest.mark.long
 
 WHOLE = {"twice": 0, "lost": 0, "residue": 0}
 TRITON = ("--attention-backend", "triton", "--dtype", "float16", "--triton-attention-num-kv-splits", "1")
-EAGLE = (
-    *("--speculative-algorithm", "EAGLE", "--speculative-eagle-topk", "1"),
-    *("--speculative-num-steps", "2", "--speculative-num-draft-tokens", "3"),
+DRAFTS = (
+    "--speculative-eagle-topk",
+    "1",
+    "--speculative-num-steps",
+    "2",
+    "--speculative-num-draft-tokens",
+    "3",
 )
-MIXED = ("--chunked-prefill-size", "128", "--enable-mixed-chunk")
-HYBRIDS = ["sliding_window", "mamba"]
+CHUNKS = ("--chunked-prefill-size", "128")
+MIXED = (*CHUNKS, "--enable-mixed-chunk")
+HYBRIDS, SPECULATING = ["sliding_window", "mamba"], ["eagle", "eagle3"]
 FAMILIES = {
-    "eagle": ("gqa", (*TRITON, *EAGLE)),
+    "eagle": ("gqa", (*TRITON, *DRAFTS, "--speculative-algorithm", "NEXTN")),
+    "eagle3": ("sliding_window", (*TRITON, *DRAFTS, *CHUNKS, "--speculative-algorithm", "EAGLE3")),
     "sliding_window": ("sliding_window", (*TRITON, "--page-size", "2", *MIXED)),
     "mamba": ("mamba", ("--max-mamba-cache-size", "24", *MIXED)),
     "int4": ("int4", ("--dtype", "float16")),
@@ -35,6 +41,8 @@ FAULTS = {
         {"kind": "freed_in_use", "step": 2, "position": 3},
         {"kind": "flipped_bit", "step": 0, "position": 3},
     ],
+    # The oldest position that the step reads, which is outside the window of its first new slot.
+    "eagle3": [{"kind": "foreign_window", "step": 2, "position": 41}],
     "sliding_window": [
         {"kind": "foreign_window", "step": 2, "position": -3},
         {"kind": "window_index", "step": 0, "position": -1, "value": 10**8},
@@ -52,20 +60,23 @@ FEW_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 """Triton's interpreter runs an attention kernel once for each head."""
 LENGTH, NEW_TOKENS = 70, 5
 PUBLIC = prompt(0, 64)
+"""What is shared. With speculation the prefix has one token more, on which the last draft KV depends."""
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def site(request, tmp_path_factory):
     family, flags = FAMILIES[request.param]
-    if request.param == "eagle":
-        flags += ("--speculative-draft-model-path", str(tiny_model("eagle_draft", **FEW_HEADS)))
+    if request.param in SPECULATING:
+        flags += ("--speculative-draft-model-path", str(tiny_model(f"{request.param}_draft", **FEW_HEADS)))
     flags += ("--max-total-tokens", "512", "--max-running-requests", "4")
     env = {} if family in ("int4", "vision") else {"TRITON_INTERPRET": "1"}
     model = tiny_model(family, **FEW_HEADS if "triton" in flags else {})
     tenants, extra = {"acme": "", "globex": ""}, CHECK_BYTES * (request.param == "eagle")
     if request.param in HYBRIDS:
         tenants["reserving"] = "reserved_tokens = 128"
-        extra += f'\n[[public_prefixes]]\nname = "public"\ntoken_ids = {PUBLIC}\n'
+    if request.param in HYBRIDS + SPECULATING:
+        public = PUBLIC + [7] * (request.param in SPECULATING)
+        extra += f'\n[[public_prefixes]]\nname = "public"\ntoken_ids = {public}\n'
     policy = make_policy(tmp_path_factory.mktemp("policy"), tenants, extra)
     guarded = serve(model, *flags, policy=policy.path, env=env, faults=True)
     with started_together(guarded, serve(model, *flags, "--skip-server-warmup", env=env)) as (server, stock):
@@ -82,7 +93,7 @@ def site(request, tmp_path_factory):
 
 def flush(site):
     site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
-    eventually(lambda: site.faults.pool()["cached"] == len(PUBLIC) * (site.name in HYBRIDS))
+    eventually(lambda: site.faults.pool()["cached"] == len(PUBLIC) * (site.name in HYBRIDS + SPECULATING))
 
 
 def hit(site, key, tokens, **fields):
@@ -97,7 +108,7 @@ def test_the_owner_hits_a_neighbour_does_not_and_tokens_are_stocks(site):
     first, again, neighbour = (answer["meta_info"]["cached_tokens"] for answer in answers)
     assert (first, neighbour) == (0, 0) and again >= 64
     assert all(site.stock.agrees(tokens, answer["output_ids"]) for answer in answers)
-    if site.name == "eagle":
+    if site.name in SPECULATING:
         assert answers[0]["meta_info"]["spec_verify_ct"]
 
 
@@ -112,6 +123,27 @@ def test_eviction_raises_no_false_alarm_and_leaves_no_residue(site):
     for name in ("acme", "globex"):
         site.server.post("/kvguard/purge", site.policy.admin_key, {"tenant": name}).raise_for_status()
     flush(site)
+    assert site.faults.pool().items() >= WHOLE.items()
+
+
+@pytest.mark.parametrize("site", SPECULATING, indirect=True)
+def test_with_speculation_a_position_is_public_only_if_the_next_token_is_too(site):
+    flush(site)
+    tokens, leaving = [*PUBLIC, 7, *prompt(3, 4)], [*PUBLIC, 8, *prompt(3, 4)]
+    assert [hit(site, key, tokens) for key in (site.acme, site.acme, site.globex)] == [64, 67, 64]
+    shared = 63 if site.name == "eagle" else 0
+    assert [hit(site, key, leaving) for key in (site.acme, site.globex)] == [shared, shared]
+    assert not events(site.policy, "incident")
+
+
+@pytest.mark.parametrize("site", ["eagle3"], indirect=True)
+def test_a_window_slides_past_accepted_and_rejected_drafts(site):
+    body = greedy(prompt(7, 30), 24)
+    body["sampling_params"]["logit_bias"] = {"100": 100, "101": 100}
+    ours = site.server.post("/generate", site.acme, body).json()
+    assert ours["output_ids"] == site.stock_server.post("/generate", None, body).json()["output_ids"]
+    assert set(ours["output_ids"]) == {100, 101} and ours["meta_info"]["spec_verify_ct"] < 22
+    assert not events(site.policy, "incident")
     assert site.faults.pool().items() >= WHOLE.items()
 
 

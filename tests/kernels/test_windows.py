@@ -70,6 +70,16 @@ def test_a_page_is_checked_from_its_first_slot_although_that_has_left_the_window
     assert not after.mapping[slot : slot + 64].any()
 
 
+@pytest.mark.parametrize(("query", "found"), [(18, True), (19, False), (40, False)])
+def test_a_speculative_step_is_checked_from_the_window_of_its_first_query(device, query, found):
+    for check, where in ((check_windows, device), (reference.check_windows, "cpu")):
+        step = window_step(page_size=1, window=30, lengths=[30], starts=[24])
+        reference.gate(*step.for_gate())
+        step.mapping[step.req_to_token[1, 10]], step.window = FOREIGN_PAGE, 8
+        report = check(*step.copy(where).for_windows(), queries=torch.tensor([query], device=where))
+        assert bool(report[:, :, 0].any()) == found
+
+
 def test_a_new_page_cannot_be_mapped_to_two_free_ones(device):
     step = window_step(page_size=4, window=8, lengths=[8], starts=[4])
     slot = int(step.req_to_token[1, 6])

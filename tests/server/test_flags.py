@@ -223,7 +223,7 @@ REFUSED = {
     "Multiplexed prefill": ["--enable-pdmux"],
     "Diffusion language models": ["--dllm-algorithm LowConfidence"],
     "N-gram speculation": ["--speculative-algorithm NGRAM"],
-    "Other speculative decoding": ["--speculative-algorithm EAGLE3", "--speculative-algorithm PLUGIN"],
+    "Other speculative decoding": ["--speculative-algorithm STANDALONE", "--speculative-algorithm PLUGIN"],
     "EAGLE's variants": [
         f"{flag}, with {EAGLE}"
         for flag in ("--speculative-adaptive", "--enable-multi-layer-eagle", "--enable-mixed-chunk")
@@ -329,8 +329,9 @@ def test_the_resolved_value_decides():
     """SGLang reads NEXTN as EAGLE, and algorithms in any case."""
     draft = f"--speculative-draft-model-path {tiny_model('eagle_draft')} --attention-backend triton"
     assert found(parse(f"--speculative-algorithm NEXTN {draft}", tiny_model())) == {}
-    assert found(parse(f"--speculative-algorithm eagle3 {draft}", tiny_model())) == {
-        "Other speculative decoding": "--speculative-algorithm eagle3, which SGLang resolves to EAGLE3"
+    flag = "--speculative-algorithm standalone"
+    assert found(parse(f"{flag} {draft}", tiny_model())) == {
+        "Other speculative decoding": f"{flag}, which SGLang resolves to STANDALONE"
     }
 
 

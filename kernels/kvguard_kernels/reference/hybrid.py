@@ -18,11 +18,13 @@ def check_windows(
     window: int,
     page_size: int,
     out: torch.Tensor | None = None,
+    queries: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """See `kvguard_kernels.windows.check_windows`. Of two that are handed one page, the earlier gets it."""
     rows, ends = rows.long(), seq_lens.long() * (rows != 0)
     starts = (ends - 1 if spans is None else spans[:, 0].long()) * (rows != 0)
-    request, position = spread((starts - window).clamp(min=0) // page_size * page_size, ends)
+    first = starts if queries is None or spans is None else torch.minimum(starts, queries.long())
+    request, position = spread((first - window).clamp(min=0) // page_size * page_size, ends)
     slot = req_to_token[rows[request], position].long()
     live = (slot >= page_size) & (slot // page_size < len(tags))
     request, position, slot = request[live], position[live], slot[live]

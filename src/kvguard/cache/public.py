@@ -21,42 +21,51 @@ _HIDDEN_BITS = 61
 
 class PublicPrefixes:
     def __init__(
-        self, prefixes: Iterable[Sequence[int]], page_size: int, keyring: Keyring, whole_only: bool = False
+        self,
+        prefixes: Iterable[Sequence[int]],
+        page_size: int,
+        keyring: Keyring,
+        whole_only: bool = False,
+        lookahead: int = 0,
     ) -> None:
         """Only whole pages can be shared, so each prefix is cut down to them.
 
         With `whole_only`, a prompt shares all of a prefix or none of it. That is for hybrid models, which can
         go on only from the window or the state at a prefix's end.
+
+        `lookahead` is 1 with EAGLE, whose draft KV at each position depends on the next token too. That token
+        must then be in common as well, although its own KV is not shared.
         """
-        self.whole_only = whole_only
-        whole = {tuple(tokens[: len(tokens) - len(tokens) % page_size]) for tokens in prefixes}
-        self.prompts = [array("q", tokens) for tokens in sorted(whole) if tokens]
+        self.whole_only, self.lookahead = whole_only, lookahead
+        pages = ((tokens, (len(tokens) - lookahead) // page_size) for tokens in prefixes)
+        whole = {tuple(tokens[: count * page_size + lookahead]) for tokens, count in pages if count > 0}
+        self.prompts = [array("q", tokens) for tokens in sorted(whole)]
         self.namespace = keyring.public_namespace()
         self._page_size = page_size
         self._keyring = keyring
         self._longest = max(map(len, self.prompts), default=0)
         self._hidden = functools.lru_cache(maxsize=4096)(self._hide)
         overlap = sum(self._common(a, b) for a, b in itertools.pairwise(self.prompts))
-        self.pinned_tokens = sum(map(len, self.prompts)) - overlap
+        self.pinned_tokens = sum(len(prompt) - lookahead for prompt in self.prompts) - overlap
 
     def public_len(self, prompt: "array[int]") -> int:
         """Return the longest whole-page beginning that `prompt` has in common with a public prefix."""
         if self.whole_only:  # a prompt's last token is always computed, so the prefix must be shorter
             shorter = (p for p in self.prompts if len(p) < len(prompt))
-            return max((len(p) for p in shorter if prompt[: len(p)] == p), default=0)
+            return max((len(p) - self.lookahead for p in shorter if prompt[: len(p)] == p), default=0)
         head = prompt[: self._longest]
         # The prefixes are sorted, so the longest match is one of the two around the prompt's own place.
         at = bisect.bisect_left(self.prompts, head)
         if at < len(self.prompts) and self.prompts[at] == head:
-            return len(head)
+            return len(head) - self.lookahead
         return max((self._common(head, near) for near in self.prompts[max(at - 1, 0) : at + 1]), default=0)
 
     def key_tokens(self, tokens: "array[int]", public_len: int, salt: str) -> "array[int]":
         """Return what stands for `tokens` under the public salt. `tokens` is left as it is."""
-        if len(tokens) <= public_len:
+        if len(tokens) <= (first := public_len + self.lookahead):
             return tokens
         tokens = tokens[:]
-        tokens[public_len] = self._hidden(salt, tokens[public_len])
+        tokens[first] = self._hidden(salt, tokens[first])
         return tokens
 
     def _hide(self, salt: str, token: int) -> int:
@@ -70,4 +79,4 @@ class PublicPrefixes:
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle)
-        return low - low % self._page_size
+        return max(low - self.lookahead, 0) // self._page_size * self._page_size

@@ -57,7 +57,9 @@ def create(ctx: Any) -> GuardedRadixCache:
     runtime = assemble(
         ctx.params,
         policy,
-        PublicPrefixes(tokens, grid, policy.keyring, whole_only=ctx.is_hybrid_swa or ctx.is_hybrid_ssm),
+        PublicPrefixes(
+            tokens, grid, policy.keyring, ctx.is_hybrid_swa or ctx.is_hybrid_ssm, int(ctx.params.is_eagle)
+        ),
         layouts.ledger_of(runner) if policy.guard.check_pages else None,
         Scrubber(buffers, forward_stream) if policy.guard.scrub and buffers is not None else None,
         lambda params, cache_class: create_unified_radix_cache(
@@ -95,7 +97,8 @@ def assemble(
     params.disable = params.disable or families.only_windows(params)
     if ledger is not None:
         params.component_registry_override = {
- versions.component_key(kind): cls for f in _POOLS for kind, cls in f.COMPONENTS.items()}
+            versions.component_key(kind): cls for f in _POOLS for kind, cls in f.COMPONENTS.items()
+        }
         boot = ranks.highest([secrets.randbits(63)])[0]
         mac = functools.partial(policy.keyring.mac, "incident")
         incidents = Incidents(mac, EventLog(policy.event_log), ranks.rank, boot)

@@ -532,7 +532,10 @@ _PROTOCOLS = (
         reads="id parent children component_data evicted write_through_pending_id load_back_pending_id",
     ),
     Owner("mem_cache.unified_radix_cache:UnifiedRadixCache", reads="lock unlock"),
-    Owner(f"{_FORWARD_MODE}:ForwardMode", reads="is_idle is_decode is_extend is_mixed is_extend_without_speculative"),
+    Owner(
+        f"{_FORWARD_MODE}:ForwardMode",
+        reads="is_idle is_decode is_extend is_mixed is_extend_without_speculative",
+    ),
     Owner(
         "sampling.sampling_batch_info:SamplingBatchInfo",
         reads="logit_bias grammars acc_additive_penalties@0.5 penalizer_orchestrator@0.5 penalties@1.0",

@@ -53,6 +53,19 @@ def as_eagle_draft(weights: Weights, config: Any) -> Weights:
     return draft
 
 
+def as_eagle3_draft(weights: Weights, config: Any) -> Weights:
+    """Map the draft's whole vocabulary to token 100, so that a logit bias decides how much is accepted."""
+    draft = {name.removeprefix("model."): weight for name, weight in weights.items()}
+    for projection in "qkv":  # which read the token's embedding and the target's hidden state
+        name = f"layers.0.self_attn.{projection}_proj.weight"
+        draft[name] = draft[name].repeat(1, 2) / 2
+    draft["layers.0.hidden_norm.weight"] = torch.ones(config["hidden_size"])
+    draft["fc.weight"] = torch.eye(config["hidden_size"])
+    draft["lm_head.weight"] = draft["lm_head.weight"][: config["draft_vocab_size"]]
+    draft["d2t"] = 100 - torch.arange(config["draft_vocab_size"])
+    return draft
+
+
 def add_image_processor(folder: Path) -> None:
     import transformers
 

@@ -68,6 +68,14 @@ _FAMILIES |= {
     | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}},
     "eagle_draft": _FAMILIES["gqa"]
     | {"architectures": ["LlamaForCausalLMEagle"], "tie_word_embeddings": False},
+    "eagle3_draft": _FAMILIES["gqa"]
+    | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "tie_word_embeddings": False,
+        "num_hidden_layers": 1,
+        "draft_vocab_size": 64,
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0]},
+    },
     "vision": {
         "model_type": "qwen2_vl",
         "vocab_size": 49216,
@@ -112,8 +120,8 @@ def tiny_model(family: str = "gqa", **config: Any) -> Path:
     """Return the folder of a seeded two-layer model with SmolLM2's tokenizer, building it once.
 
     `family` is "gqa" (Llama), "mla" (DeepSeek V3), "sliding_window" (Mellum), "mamba" (Falcon-H1), "vision"
-    (Qwen2-VL), "int4" ("gqa" in AWQ's format) or "eagle_draft" (an EAGLE draft for "gqa").
-    `config` overrides its Hugging Face configuration.
+    (Qwen2-VL), "int4" ("gqa" in AWQ's format), "eagle_draft" (an EAGLE draft for "gqa") or "eagle3_draft"
+    (an EAGLE3 draft that always proposes token 100). `config` overrides its Hugging Face configuration.
     """
     if family not in _FAMILIES:
         raise ValueError(f"unknown model family {family!r}; choose from {', '.join(_FAMILIES)}")
@@ -152,4 +160,5 @@ def _build(folder: Path, config: dict[str, Any]) -> None:
     if "quantization_config" in config:
         checkpoints.convert(folder, checkpoints.as_awq, quantization_config=config["quantization_config"])
     if "architectures" in config:
-        checkpoints.convert(folder, checkpoints.as_eagle_draft, architectures=config["architectures"])
+        as_draft = checkpoints.as_eagle3_draft if "eagle_config" in config else checkpoints.as_eagle_draft
+        checkpoints.convert(folder, as_draft, architectures=config["architectures"])

@@ -66,16 +66,22 @@ FEATURES: tuple[Feature, ...] = (
     Feature(
         "EAGLE",
         one_of("speculative_algorithm", "EAGLE"),
-        "real server in Triton's interpreter, with faults",
+        "real server in Triton's interpreter, with faults and a public prefix",
+    ),
+    Feature(
+        "EAGLE3",
+        one_of("speculative_algorithm", "EAGLE3"),
+        "the same, on a sliding-window hybrid",
     ),
 )
 
+_HYBRID = "real server in Triton's interpreter, with faults, a reservation and a public prefix"
 MODELS: dict[str, str] = {
     "MHA and GQA": "real server, with faults",
     "MLA (DeepSeek V3, Kimi)": "real server, with faults",
     "Sparse attention and its indexer cache (GLM 5)": "real pool and allocator only: the indexer needs a GPU",
-    "Sliding-window hybrids, on SGLang 0.5": "real server in Triton's interpreter, with faults",
-    "Mamba hybrids, on SGLang 0.5": "real server in Triton's interpreter, with faults",
+    "Sliding-window hybrids": _HYBRID,
+    "Mamba hybrids": _HYBRID,
     "INT4 weights (AWQ)": "real server, with a fault",
     "Vision (Qwen2-VL)": "real server, with images and a fault",
 }

@@ -27,7 +27,7 @@ _MOVE_TOGETHER = "together they move pages on further paths, which are not check
 _NO_MIDDLEWARE = "requests would reach the scheduler without passing kvguard's authentication"
 _USE_HTTP = "Remove it, and use the HTTP API"
 _USE_TP = "Remove it, and split the model with --tp-size"
-_USE_EAGLE = "Use EAGLE with a draft model made for it, or no speculation"
+_USE_EAGLE = "Use EAGLE or EAGLE3 with a draft model made for it, or no speculation"
 
 REFUSALS: tuple[Refusal, ...] = (
     # Ways in, and what a tenant may ask for.
@@ -171,7 +171,7 @@ REFUSALS: tuple[Refusal, ...] = (
     ),
     Refusal(
         "Other speculative decoding",
-        other_than("speculative_algorithm", "EAGLE", "NGRAM", "NONE"),
+        other_than("speculative_algorithm", "EAGLE", "EAGLE3", "NGRAM", "NONE"),
         "the tagging of their draft slots is not built or tested",
         _USE_EAGLE,
     ),
@@ -180,7 +180,7 @@ REFUSALS: tuple[Refusal, ...] = (
         any_set("speculative_adaptive", "enable_multi_layer_eagle", "enable_mixed_chunk"),
         "they allocate or move draft slots in ways that the gate was not tested with",
         "Use EAGLE without it, or no speculation",
-        only_with=one_of("speculative_algorithm", "EAGLE"),
+        only_with=one_of("speculative_algorithm", "EAGLE", "EAGLE3"),
     ),
     # Disaggregation.
     Refusal(

@@ -68,12 +68,12 @@ def _refusals(ctx: _Context, policy: Policy, setting: features.Settings) -> Iter
     allocator = ctx.params.token_to_kv_pool_allocator
     hybrid = ctx.is_hybrid_swa or ctx.is_hybrid_ssm
     speculates = setting("speculative_algorithm") is not None
-    if policy.public_prefixes and (ctx.disable_radix_cache or only_windows(ctx.params) or speculates):
-        yield "public_prefixes, which need the radix cache and no speculative decoding"
+    if policy.public_prefixes and (ctx.disable_radix_cache or only_windows(ctx.params)):
+        yield "public_prefixes, which need the radix cache"
     if policy.guard.check_bytes and hybrid:
         yield "`check_bytes = true` under [guard], which covers neither sliding-window pools nor Mamba states"
-    if speculates and (hybrid or not layouts.draft_pools(allocator)):
-        yield "--speculative-algorithm, which needs a target and a draft with one KV pool each"
+    if speculates and (ctx.is_hybrid_ssm or not layouts.draft_pools(allocator)):
+        yield "--speculative-algorithm, which needs a draft with a KV pool, and a target without Mamba states"
     moves_kv = ctx.enable_hierarchical_cache or setting("disaggregation_mode") not in (None, "null")
     if moves_kv and not layouts.is_plain(allocator):
         yield "HiCache and disaggregation, which it guards only for plain MHA and MLA pools"

@@ -37,7 +37,8 @@ class Pins:
     def pin(self, req: Req) -> None:
         """Lock what a warm-up request has just inserted."""
         name = req.origin_input_ids.tobytes()
-        if name not in self._locks and req.kv.cache_protected_len == len(req.origin_input_ids):
+        whole = len(req.origin_input_ids) - self.public.lookahead
+        if name not in self._locks and req.kv.cache_protected_len == whole:
             self._locks[name] = self._cache.lock(req.last_node)
             if len(self._locks) == len(self.public.prompts):
                 self.ready = True

@@ -7,9 +7,9 @@ locked than the running requests can do without.
 
 from typing import Any, NamedTuple
 
+from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
-from kvguard.sglang.pools import layouts
 
 
 class SecondPool(NamedTuple):
@@ -38,9 +38,12 @@ def second_pool(params: Any, components: dict[int, Any]) -> SecondPool | None:
         # SGLang admits requests without counting states. It relies on each finding room for its running
         # state, the checkpoint that it holds and its slots for saving, and on two more while it copies.
         saving = rows.mamba_ping_pong_track_buffer_size if rows.enable_mamba_extra_buffer else 0
-        size, remedy = rows.mamba_allocator.size, "raise --max-mamba-cache-size or lower --max-running-requests"
+        size, remedy = (
+            rows.mamba_allocator.size,
+            "raise --max-mamba-cache-size or lower --max-running-requests",
+        )
         return SecondPool(size, size - rows.size * (2 + saving) - 2, None, remedy)
-    if not layouts.has_windows(allocator):
+    if type(allocator) is not SWATokenToKVPoolAllocator:
         return None
     window = components[ComponentType.SWA].sliding_window_size
     window += -window % page

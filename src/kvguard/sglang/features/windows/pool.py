@@ -4,6 +4,8 @@ A window page carries the same tag as the full page that maps to it. The gate ha
 page, so if the two tags are equal, the mapping is right.
 """
 
+from typing import cast
+
 import torch
 from sglang.srt.mem_cache.allocator.base import BaseTokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
@@ -14,6 +16,7 @@ from kvguard.pages.engine import Step
 from kvguard.pages.pool import or_zero
 from kvguard.sglang.pools import layouts
 from kvguard.sglang.pools.allocator import AllocatorPool
+from kvguard.sglang.protocols import Batch
 from kvguard.sglang.runtime import Runtime
 from kvguard.sglang.scopes import FREER
 from kvguard.sglang.versions import window_demand
@@ -55,9 +58,12 @@ class WindowPool(AllocatorPool):
         kernel = check_windows if out.is_cuda else reference.check_windows
         tags, table = (self.ledger.tags, self._full.ledger.tags), self.cache.req_to_token_pool.req_to_token
         window = self.cache.components[self.component].sliding_window_size
-        kernel(
-            *tags, self._mapping, table, step.rows, step.seq_lens, spans, window, self.ledger.page_size, out
-        )
+        batch, queries = cast(Batch | None, step.batch), None
+        if spans is not None and batch is not None and batch.forward_mode.is_decode():
+            # Only the device knows where a speculative step begins: at the last token sent, or later.
+            queries = self.ledger.upload([req.seqlen - 1 for req in batch.reqs])
+        size = self.ledger.page_size
+        kernel(*tags, self._mapping, table, step.rows, step.seq_lens, spans, window, size, out, queries)
 
     def make_room(self, pages: int) -> None:
         outer = self.cache.token_to_kv_pool_allocator
