@@ -107,6 +107,14 @@ def test_a_request_that_is_neither_cleared_nor_copied_to_fails(device):
     assert checked(device, step)[1] == [1, 2]
 
 
+def test_where_nobody_is_admitted_nothing_is_cleared_or_copied(device):
+    step = sound_step(["running"])
+    step.requests = step.slots = torch.zeros((0, 2), dtype=torch.int64)
+    step.cleared, step.sources, step.targets = (torch.tensor([s]) for s in (FOREIGN, FOREIGN, step.table[1]))
+    after, failed = checked(device, step)
+    assert (failed, after.cleared, after.sources, after.targets) == ([], [0], [0], [0])
+
+
 def test_a_slot_that_is_in_use_is_not_bound(device):
     step = sound_step(["fresh"])
     step.slots[0, 0] = step.table[1] = step.cleared[0] = FOREIGN

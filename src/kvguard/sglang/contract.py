@@ -391,7 +391,8 @@ _DISAGGREGATION = (
     ),
     Owner(
         "disaggregation.decode:DecodeTransferQueue",
-        hooks="_poll_with_metadata_gate _commit_transfer_to_req _defer_release _do_release",
+        hooks="""_poll_with_metadata_gate _commit_transfer_to_req _defer_release _do_release
+            resolve_deferred_releases""",
         assigns="deferred_kv_release_timeout",
     ),
     Owner("disaggregation.decode:DecodeRequest", assigns="kv_receiver waiting_for_input"),

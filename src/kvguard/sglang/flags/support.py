@@ -16,8 +16,8 @@ kvguard is tested with SGLang 0.5.23 and 1.0.1, and refuses any other version. T
 [CONTRIBUTING.md](../CONTRIBUTING.md) says which tests run on each version.
 
 Every test below ran on a CPU, on tiny random models. None ran on a GPU, so none covers the FlashAttention and
-FlashInfer backends, and CUDA graphs ran only on [a simulated device](simulated-cuda.md). [Disaggregation](disaggregation.md) and [HiCache](hicache.md) have
-pages of their own.
+FlashInfer backends, and CUDA graphs ran only on [a simulated device](simulated-cuda.md).
+[Disaggregation](disaggregation.md) and [HiCache](hicache.md) have pages of their own.
 
 ## Models
 

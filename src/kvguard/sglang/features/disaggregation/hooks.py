@@ -116,10 +116,15 @@ def _send_abort_notification(original: Hook, receiver: Any, *args: Any, **kwargs
     original(receiver, *args, **kwargs)
 
 
+def _resolve_deferred_releases(original: Hook, queue: Any) -> None:
+    """SGLang calls this in every pass. It does not poll the transfers while a request is retracted."""
+    _role(queue.scheduler).offers.send_ready()
+    original(queue)
+
+
 def _poll_transfers(original: Hook, queue: Any) -> list[int]:
     """A transfer counts as arrived only once its check can be read without waiting for the newest forward."""
     role = _role(queue.scheduler)
-    role.offers.send_ready()
     return [
         KVPoll.Transferring if poll == KVPoll.Success and not role.arrival(decode_req).is_due() else poll
         for decode_req, poll in zip(versions.entries(queue.queue), original(queue), strict=True)
@@ -139,7 +144,10 @@ def _commit_transfer(original: Hook, queue: Any, decode_req: Any) -> None:
 
 
 def _defer_release(original: Hook, queue: Any, decode_req: Any) -> None:
-    _role(queue.scheduler).holds.add(decode_req)
+    runtime = runtime_of(queue.scheduler)
+    runtime.feature(Role).holds.add(decode_req)
+    if runtime.guard is not None:  # it has ended, and healing must not wait for a hold that may never end
+        runtime.guard.claims.failing.discard(decode_req.req.kvguard)
     original(queue, decode_req)
 
 
@@ -201,6 +209,7 @@ HOOKS: dict[str, Hook] = {
     f"{_PD}.decode.DecodeTransferQueue._commit_transfer_to_req": _commit_transfer,
     f"{_PD}.decode.DecodeTransferQueue._defer_release": _defer_release,
     f"{_PD}.decode.DecodeTransferQueue._do_release": _do_release,
+    f"{_PD}.decode.DecodeTransferQueue.resolve_deferred_releases": _resolve_deferred_releases,
     f"{_PD}.common.conn.CommonKVSender.abort": _abort_sender,
     f"{_PD}.common.conn.CommonKVReceiver._send_abort_notification": _send_abort_notification,
     f"{_PD}.common.conn.CommonKVManager.is_abort_release_safe": _is_abort_release_safe,

@@ -32,8 +32,11 @@ class TieredTreeCore(GuardedTreeCore):
             self.count_on_device(node, self.origins[node.id].namespace, serial)
         self.tiers.load_back.take([self.entry(node) for node in nodes], device_indices)
         if self.tiers.checksums is not None:
-            for data in (node.component_data[FULL] for node in nodes):
-                self.tiers.checksums.restore(data.value, data.host_value)
+            # The nodes' own values could still name a page that is in use, and so another's checksum.
+            for node, slots in zip(
+                nodes, torch.split(device_indices, [len(n.key) for n in nodes]), strict=True
+            ):
+                self.tiers.checksums.restore(slots, node.component_data[FULL].host_value)
         return actions
 
     def insert_host(self, node_id: int, key: Any, host_value: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -129,9 +129,10 @@ class StatePool(AllocatorPool):
                 words.append((place, self._first_stamp(req, batch.prefix_lens[place])))
                 running, saving = req.kv.mamba_pool_idx.view(1), req.kv.mamba_ping_pong_track_buffer
                 slots.append(running if saving is None else torch.cat([running, saving]))
-        if not words:
-            return None
         lists = batch.mamba_clear_indices, batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices
+        if not words:  # the forward would still carry out any list, so each entry has to be redirected
+            nobody = self.ledger.tags[:0]
+            return None if all(slots is None for slots in lists) else Admissions(nobody, nobody, *lists)
         return Admissions(self.ledger.upload(words), pad_sequence(slots, True, -1), *lists)
 
     def _first_stamp(self, req: Req, prefix_len: int) -> int:
