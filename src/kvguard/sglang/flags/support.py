@@ -27,8 +27,8 @@ FlashInfer backends, and CUDA graphs ran only on [a simulated device](simulated-
 
 A model with any other KV pool does not start, unless the policy has `check_pages = false`. Namespaces then
 stay apart, but bookkeeping faults go unnoticed and an unknown pool is not scrubbed. The log and `given_up`
-in the status say so. Hybrids cannot have reservations or `check_bytes`. Public prefixes cannot be used with hybrids
-or EAGLE.
+in the status say so. Hybrids cannot have reservations or `check_bytes`. Public prefixes cannot be used
+with hybrids or EAGLE.
 
 ## Guarded
 
