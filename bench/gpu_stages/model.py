@@ -1,0 +1,86 @@
+"""Writes a seeded Llama and a tokenizer for it, with no network."""
+
+import json
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+_SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+# The standard deviation of a projection's output, where it is not 1. At the usual scale a random model
+# ignores its context, and a wrong page would change no token.
+_GAINS = {"q_proj": 1.5, "k_proj": 1.5, "o_proj": 3.0, "lm_head": 3.0}
+
+
+class Shape(NamedTuple):
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    inner: int
+    vocabulary: int
+
+
+TINY = Shape(1, 2, 1, 64, 128, 512)
+SMALL = Shape(2, 8, 2, 128, 2048, 2048)
+LARGE = Shape(32, 32, 4, 128, 11008, 64000)
+"""Six billion parameters. Two servers of it, with 64 requests of 8,192 tokens in FP8 each, take 60 GB."""
+
+
+def prompt(seed: int, length: int) -> list[int]:
+    """Return tokens that every model has."""
+    return random.Random(seed).choices(range(len(_SPECIAL), TINY.vocabulary), k=length)
+
+
+def write_description(folder: Path, shape: Shape) -> None:
+    """Write all but the weights. That is enough for SGLang's `--load-format dummy`."""
+    folder.mkdir()
+    words = [*_SPECIAL.values(), *(f"w{number}" for number in range(len(_SPECIAL), shape.vocabulary))]
+    tokenizer = Tokenizer(
+        models.WordLevel({word: at for at, word in enumerate(words)}, _SPECIAL["unk_token"])
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **_SPECIAL}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_size,
+        "hidden_size": shape.heads * shape.head_size,
+        "intermediate_size": shape.inner,
+        "vocab_size": shape.vocabulary,
+        "max_position_embeddings": 16384,
+        "tie_word_embeddings": False,
+        "bos_token_id": words.index(_SPECIAL["bos_token"]),
+        "eos_token_id": words.index(_SPECIAL["eos_token"]),
+        "dtype": "float16",
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def write_weights(folder: Path, shape: Shape) -> None:
+    generator, width = np.random.default_rng(0), shape.heads * shape.head_size
+    kv_width = shape.kv_heads * shape.head_size
+    projections = {"lm_head": (shape.vocabulary, width)}
+    weights = {
+        "model.embed_tokens": generator.normal(size=(shape.vocabulary, width)),
+        "model.norm": np.ones(width),
+    }
+    for layer in (f"model.layers.{number}" for number in range(shape.layers)):
+        weights |= {f"{layer}.{name}_layernorm": np.ones(width) for name in ("input", "post_attention")}
+        projections |= {f"{layer}.self_attn.{name}_proj": (width, width) for name in "qo"}
+        projections |= {f"{layer}.self_attn.{name}_proj": (kv_width, width) for name in "kv"}
+        projections |= {f"{layer}.mlp.{name}_proj": (shape.inner, width) for name in ("gate", "up")}
+        projections[f"{layer}.mlp.down_proj"] = width, shape.inner
+    for name, (outputs, inputs) in projections.items():
+        gain = _GAINS.get(name.rpartition(".")[2], 1.0)
+        weights[name] = generator.normal(scale=gain / inputs**0.5, size=(outputs, inputs))
+    halves = {f"{name}.weight": weight.astype(np.float16) for name, weight in weights.items()}
+    save_file(halves, folder / "model.safetensors", metadata={"format": "pt"})
