@@ -114,7 +114,13 @@ def _record_stream(tensor, stream):
     trace.add(Lend(memory.buffer_of(tensor).number, stream.stream_id, trace.caller()))
 
 
+def _pad_sequence(sequences, *args):
+    with operators.allocating(memory.on_device(sequences[0])):  # it allocates in C++, from no input
+        return torch._C._nn.pad_sequence(sequences, *args)
+
+
 _METHODS = {
+    torch._C._nn.pad_sequence: _pad_sequence,
     Tensor.to: _to,
     Tensor.cpu: _cpu,
     Tensor.cuda: _cuda,
