@@ -30,8 +30,7 @@ def run(report: Report, options: argparse.Namespace, fp8: bool = False, fused: b
     ]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
-        model.write_description(folder, shape)
-        model.write_weights(folder, shape)
+        model.write(folder, shape)
         with servers.start(report, folder, flags, fused=fused, check_bytes=True, faults=True) as pair:
             site = Site(report, pair, sizes)
             compare_tokens(site)

@@ -69,7 +69,8 @@ def measure(clock: Clock, tiny: bool, batches: tuple[int, ...]) -> Iterator[dict
         # Llama 3 8B in BF16
         for entry in time_checksums(clock, *((1, 64) if tiny else (32, 2048)), tokens, page_size):
             yield {"layer": f"page{page_size}", "batch": 1, "tokens": tokens, **entry}
-    for name, layer in LAYERS.items():
+    for name in ("gqa128-bf16", "mla-fp8") if tiny else LAYERS:
+        layer = LAYERS[name]
         if layer.fp8 and torch.cuda.get_device_capability() < (8, 9):
             continue
         if tiny:

@@ -26,7 +26,7 @@ class Shape(NamedTuple):
 
 TINY = Shape(1, 2, 1, 64, 128, 512)
 SMALL = Shape(2, 8, 2, 128, 2048, 2048)
-LARGE = Shape(32, 32, 4, 128, 11008, 64000)
+LARGE = Shape(32, 32, 4, 128, 11008, 32000)
 """Six billion parameters. Two servers of it, with 64 requests of 8,192 tokens in FP8 each, take 60 GB."""
 
 
@@ -35,9 +35,13 @@ def prompt(seed: int, length: int) -> list[int]:
     return random.Random(seed).choices(range(len(_SPECIAL), TINY.vocabulary), k=length)
 
 
-def write_description(folder: Path, shape: Shape) -> None:
-    """Write all but the weights. That is enough for SGLang's `--load-format dummy`."""
+def write(folder: Path, shape: Shape) -> None:
     folder.mkdir()
+    _write_description(folder, shape)
+    _write_weights(folder, shape)
+
+
+def _write_description(folder: Path, shape: Shape) -> None:
     words = [*_SPECIAL.values(), *(f"w{number}" for number in range(len(_SPECIAL), shape.vocabulary))]
     tokenizer = Tokenizer(
         models.WordLevel({word: at for at, word in enumerate(words)}, _SPECIAL["unk_token"])
@@ -65,22 +69,28 @@ def write_description(folder: Path, shape: Shape) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def write_weights(folder: Path, shape: Shape) -> None:
+def _write_weights(folder: Path, shape: Shape) -> None:
     generator, width = np.random.default_rng(0), shape.heads * shape.head_size
-    kv_width = shape.kv_heads * shape.head_size
-    projections = {"lm_head": (shape.vocabulary, width)}
-    weights = {
-        "model.embed_tokens": generator.normal(size=(shape.vocabulary, width)),
-        "model.norm": np.ones(width),
-    }
-    for layer in (f"model.layers.{number}" for number in range(shape.layers)):
-        weights |= {f"{layer}.{name}_layernorm": np.ones(width) for name in ("input", "post_attention")}
-        projections |= {f"{layer}.self_attn.{name}_proj": (width, width) for name in "qo"}
-        projections |= {f"{layer}.self_attn.{name}_proj": (kv_width, width) for name in "kv"}
-        projections |= {f"{layer}.mlp.{name}_proj": (shape.inner, width) for name in ("gate", "up")}
-        projections[f"{layer}.mlp.down_proj"] = width, shape.inner
-    for name, (outputs, inputs) in projections.items():
-        gain = _GAINS.get(name.rpartition(".")[2], 1.0)
-        weights[name] = generator.normal(scale=gain / inputs**0.5, size=(outputs, inputs))
-    halves = {f"{name}.weight": weight.astype(np.float16) for name, weight in weights.items()}
-    save_file(halves, folder / "model.safetensors", metadata={"format": "pt"})
+    kv_width, ones = shape.kv_heads * shape.head_size, np.ones(width, np.float16)
+
+    def normal(rows: int, columns: int, deviation: float) -> np.ndarray:
+        return (generator.standard_normal((rows, columns), np.float32) * deviation).astype(np.float16)
+
+    def projections(sizes: dict[str, tuple[int, int]]) -> dict[str, np.ndarray]:
+        gains = {name: _GAINS.get(name.rpartition(".")[2], 1.0) for name in sizes}
+        return {name: normal(*size, gains[name] / size[1] ** 0.5) for name, size in sizes.items()}
+
+    def save(file: str, prefix: str, weights: dict[str, np.ndarray]) -> None:
+        named = {f"{prefix}{name}.weight": weight for name, weight in weights.items()}
+        save_file(named, folder / f"{file}.safetensors", metadata={"format": "pt"})
+
+    ends = {"model.embed_tokens": normal(shape.vocabulary, width, 1.0), "model.norm": ones}
+    save("ends", "", ends | projections({"lm_head": (shape.vocabulary, width)}))
+    sizes = {f"self_attn.{name}_proj": (width if name in "qo" else kv_width, width) for name in "qkvo"}
+    sizes |= {f"mlp.{name}_proj": (shape.inner, width) for name in ("gate", "up")}
+    sizes["mlp.down_proj"] = width, shape.inner
+    norms = {f"{name}_layernorm": ones for name in ("input", "post_attention")}
+    # Two layers take turns, since drawing billions of numbers would take a minute.
+    layers = [projections(sizes) | norms for _ in range(2)]
+    for number in range(shape.layers):
+        save(f"layer{number}", f"model.layers.{number}.", layers[number % 2])

@@ -52,7 +52,6 @@ def run(report: Report, options: argparse.Namespace, target: float | None = None
     workloads += [Workload("prefill", batch, tokens_in, 1) for batch in batches if batch <= LARGEST_PREFILL]
     pool = (batches[-1] + 2) * (tokens_in + tokens_out)
     flags = [
-        *("--load-format", "dummy") * (options.model is None),
         *("--dtype", "bfloat16") * (not report.simulated),
         *("--kv-cache-dtype", "fp8_e4m3", "--max-total-tokens", pool, "--max-running-requests", batches[-1]),
         *("--context-length", 2 * (tokens_in + tokens_out), "--chunked-prefill-size", tokens_in),
@@ -62,7 +61,7 @@ def run(report: Report, options: argparse.Namespace, target: float | None = None
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
         if options.model is None:
-            model.write_description(folder, shape)
+            model.write(folder, shape)
         else:
             folder.symlink_to(options.model.resolve(strict=True))
         report.note(model=options.model.name if options.model else shape._asdict())
@@ -148,6 +147,7 @@ def add_ratios(
 
 def add_checked(report: Report, pair: Pair) -> None:
     """A server that checked nothing would look fast."""
-    pages, incidents = pair.status()["pages_checked"], len(pair.incidents())
+    pages = sum(replica["pages_checked"] for replica in pair.status()["replicas"])
+    incidents = len(pair.incidents())
     result = {"what": "checks", "right": pages > 0 and not incidents, "pages": pages, "incidents": incidents}
     report.add(result, f"{pages} pages checked, {incidents} incidents")
