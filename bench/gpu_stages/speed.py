@@ -54,7 +54,7 @@ def run(report: Report, options: argparse.Namespace, target: float | None = None
     flags = [
         *("--dtype", "bfloat16") * (not report.simulated),
         *("--kv-cache-dtype", "fp8_e4m3", "--max-total-tokens", pool, "--max-running-requests", batches[-1]),
-        *("--context-length", 2 * (tokens_in + tokens_out), "--chunked-prefill-size", tokens_in),
+        *("--context-length", tokens_in + tokens_out + 16, "--chunked-prefill-size", tokens_in),
         *("--cuda-graph-bs-decode", *batches, "--cuda-graph-bs-prefill", min(64, tokens_in)),
         *("--stream-interval", 32, *options.flags),
     ]
