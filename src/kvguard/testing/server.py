@@ -30,6 +30,8 @@ _ENVIRONMENT = {
 # Well below the server's 5 seconds, or a request can meet a connection that is just being closed.
 _LIMITS = httpx.Limits(max_connections=100, keepalive_expiry=1)
 _CRASH = "Scheduler hit an exception"
+_SIMULATED = "SIMULATED_CUDA"
+"""Set for the simulated device of kvguard's own tests. Unlike a GPU, it survives a fork."""
 _READY = "The server is fired up"
 
 
@@ -116,7 +118,11 @@ def serve(
         environment |= env or {}
         if faults:
             _offer_injector(Path(folder), environment)
-        process = _start([*arguments, *_FLAGS, *flags], environment, Path(folder, "server.log"), spawn or gpu)
+        if _SIMULATED in environment:
+            environment.pop("SGLANG_PLATFORM", None)
+            environment["TRITON_INTERPRET"] = "1"
+        spawn = spawn or (gpu and _SIMULATED not in environment)
+        process = _start([*arguments, *_FLAGS, *flags], environment, Path(folder, "server.log"), spawn)
         try:
             server = Server(url, Path(folder), process, http)
             _wait_until_ready(server, timeout)
@@ -136,7 +142,7 @@ def _start(arguments: list[str], env: dict[str, str], log: Path, spawn: bool) ->
     module = "sglang.launch_server" if spawn else "kvguard.testing.forking"
     log.touch()
     sockets = os.environ.get("KVGUARD_FORK_SERVERS")
-    if sockets and not spawn and env["SGLANG_PLATFORM"] == "kvguard_cpu":
+    if sockets and not spawn and env.get("SGLANG_PLATFORM", "kvguard_cpu") == "kvguard_cpu":
         try:
             return cast(
                 "subprocess.Popen[bytes]", forkserver.fork(Path(sockets), module, arguments, env, log)

@@ -24,7 +24,8 @@ _SETTINGS = {
 def environment(folder):
     """Return the variables that put a command on the device, with its traces in `folder`."""
     path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
-    return {"SIMULATED_CUDA": str(folder), "PYTHONPATH": os.pathsep.join(filter(None, path))}
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    return _SETTINGS | {"SIMULATED_CUDA": str(folder), "PYTHONPATH": os.pathsep.join(filter(None, path))}
 
 
 def install():
