@@ -165,7 +165,7 @@ def _main() -> None:
 
 def _accept_and_fork(listener: socket.socket, began: float) -> Connection:
     """Return in a child, once for each caller. The fork server itself leaves by ending."""
-    named = [vars(module).get("__file__") for module in list(sys.modules.values()) if module is not None]
+    named = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
     files = [file for file in named if isinstance(file, str) and os.path.exists(file)]
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the children
     listener.settimeout(1)
