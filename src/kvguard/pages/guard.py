@@ -38,6 +38,8 @@ class Damage:
     changed_above: set[int] = field(default_factory=set)
     """Nodes on whose path some page's bytes have changed."""
     found_stale: bool = False
+    has_incident: bool = False
+    """Whether a failed request explains it. A forward's flags can arrive after their request was healed."""
 
 
 @dataclass(slots=True)
@@ -245,7 +247,7 @@ class PageGuard:
         *faults, stray = wait()
         bad = list(itertools.compress(range(len(faults)), faults))
         if stray or bad:
-            self.suspect()
+            self.suspect().has_incident |= bool(bad)
         for index in bad:
             if nodes and (node := nodes[index]) is not None:
                 self.suspect().changed_above.add(node)

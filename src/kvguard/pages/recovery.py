@@ -84,6 +84,6 @@ class Healer:
     def _report(self, damage: Damage, stray: int) -> None:
         """Log the fault if it has no incident yet. If it has one, stray frees are only its consequences."""
         incidents = self.guard.incidents
-        if incidents.counts.total() == damage.incidents_before:
+        if not damage.has_incident and incidents.counts.total() == damage.incidents_before:
             kind = "stale_entry" if damage.found_stale else "stray_free" if stray else "lost_pages"
             incidents.report(kind, page=decode_fault(stray)[1] if stray else None)
