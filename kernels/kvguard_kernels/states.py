@@ -24,6 +24,7 @@ TAKEN = 1 << 62
 """The stamp of a slot that is allocated, and that no admission has been bound to yet."""
 STATE_FAULT = Kind.STATE.value << 32 | NO_PAGE
 
+_REGISTERS = 168  # left to choose, the assembler spills to save a few
 _BLOCK = tl.constexpr(128)
 _PAIR_BLOCK = tl.constexpr(32)
 _RUNNING = tl.constexpr(RUNNING)
@@ -246,7 +247,7 @@ def check_states(
                 )
             arguments += (indices(requests), indices(slots), *map(pointer, (cleared, sources, targets)))
             arguments += (*slots.shape, _count(cleared), _count(targets))
-        _states_kernel[1,](*arguments)
+        _states_kernel[1,](*arguments, maxnreg=_REGISTERS)
     return report
 
 

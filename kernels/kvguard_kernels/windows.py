@@ -21,6 +21,7 @@ from kvguard_kernels.tags import Kind, encode_fault
 
 _READ_BLOCK = 256
 _WRITE_BLOCK = 128
+_REGISTERS = 96  # left to choose, the assembler spills to save a few
 _WINDOW = tl.constexpr(Kind.WINDOW.value)
 
 
@@ -143,5 +144,6 @@ def check_windows(
         DECODE=spans is None,
         READ_BLOCK=_READ_BLOCK,
         WRITE_BLOCK=1 if spans is None else _WRITE_BLOCK,
+        maxnreg=_REGISTERS,
     )
     return report
