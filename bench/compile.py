@@ -61,7 +61,7 @@ def compile_attention(name: str, kind: str, sm: int, with_stock: bool) -> Iterat
             options = {"logit_cap": layer.logit_cap, "splits": splits, "dependent_launch": sm >= 90}
             decode_attention(batch.q, batch.kv, scale=layer.scale, **options)
 
-    with mock.patch("kvguard_kernels.decode.capability", return_value=divmod(sm, 10)):
+    with mock.patch(f"kvguard_kernels.{kind}.capability", return_value=divmod(sm, 10)):
         main, *merge = compile_launches(ours, sm)
     entry = {"sm": sm, "kind": kind, "layer": name, "ours": main}
     if with_stock:

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kvguard_kernels.decode import capability
 from kvguard_kernels.paged import PagedKV, prepare_output, require, require_heads
 from kvguard_kernels.prologue import UNSPECIALIZED, check_span, locate
 from kvguard_kernels.softmax import LOG2_E, NO_SCORE, attend, head_constants, load_heads
@@ -50,7 +51,7 @@ def extend_attention(
         raise ValueError(f"max_new_tokens is {max_new_tokens}; it must be the longest request's count")
 
     group = q.shape[1] // k.shape[1]
-    tiles = _tiles(max(q.shape[2], v.shape[2]))
+    tiles = _tiles(max(q.shape[2], v.shape[2]), q.device)
     _extend_kernel[triton.cdiv(max_new_tokens * group, tiles["BLOCK_M"]), k.shape[1], len(q_indptr) - 1](
         *(q, k, v, out, q_indptr, *cached, scale * LOG2_E, k_scale, v_scale),
         *(stride for tensor in (q, k, v, out) for stride in tensor.stride()[:2]),
@@ -66,9 +67,10 @@ def extend_attention(
     return out
 
 
-def _tiles(head_size: int) -> dict[str, int]:
+def _tiles(head_size: int, device: torch.device) -> dict[str, int]:
     if head_size <= 128:
-        return {"BLOCK_M": 128, "BLOCK_N": 64, "num_warps": 8, "num_stages": 2}
+        keys = 64 if capability(device) >= (9, 0) else 32  # before Hopper, 64 spill under Triton 3.9
+        return {"BLOCK_M": 128, "BLOCK_N": keys, "num_warps": 8, "num_stages": 2}
     if head_size <= 256:
         return {"BLOCK_M": 64, "BLOCK_N": 32, "num_warps": 8, "num_stages": 2}
     return {"BLOCK_M": 32, "BLOCK_N": 32, "num_warps": 8, "num_stages": 1}
