@@ -98,6 +98,8 @@ def guarded(folder, *flags, policy=None, **options):
 
 
 def decode(site):
+    """From an empty pool, so that no step evicts."""
+    site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
     site.send((prompt(20, 6), 9), (prompt(21, 6), 9))
 
 

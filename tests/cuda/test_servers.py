@@ -126,7 +126,8 @@ def place_of(entry):
     return (entry.site.module, entry.site.line) if type(entry) in (Wait, Lend) else None
 
 
-@pytest.mark.parametrize("name", WAITS)
+# The wait in `versions` is SGLang's own: kvguard takes the place of an event, and still waits for it.
+@pytest.mark.parametrize("name", [name for name in WAITS if not name.startswith("kvguard.sglang.versions:")])
 def test_without_any_one_of_kvguards_waits_there_is_a_race(recordings, name):
     """If this fails, the wait is needless, or no recording has the traffic that needs it."""
 

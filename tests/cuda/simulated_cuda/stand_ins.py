@@ -25,7 +25,7 @@ def install():
     )
     _set("sglang.srt.mem_cache.pool_host.common", _cuda_host_register=lambda t, *_: memory.place(t, HOST))
     # SGLang has Triton kernels for EAGLE's tree, which it takes only on Intel's GPUs.
-    _set("sglang.kernels.ops.speculative.spec_tree", _is_xpu=True)
+    _set("sglang.kernels.ops.speculative.spec_tree", _is_xpu=True, _is_cuda=False)
     # SGLang leaves 10 GiB free beside a host pool, which is more than a small machine has.
     _set("sglang.srt.mem_cache.pool_host.base", HICACHE_HOST_MEMORY_RESERVE_BYTES=1 << 30)
 

@@ -14,7 +14,8 @@ class HostChecksums:
     def __init__(self, byte_check: ByteCheck, num_pages: int, page_size: int) -> None:
         self._check = byte_check
         self._page_size = page_size
-        self._sums = byte_check.checksums.recorded.new_zeros(num_pages)
+        with behind_forwards(byte_check.stream):
+            self._sums = byte_check.checksums.recorded.new_zeros(num_pages)
         self._known = torch.zeros(num_pages, dtype=torch.bool)
 
     def save(self, slots: torch.Tensor, host_slots: torch.Tensor) -> None:
