@@ -253,10 +253,10 @@ def test_a_foreign_page_in_a_row_ends_one_request(harness, stock, side, when):
     bystander = harness.start(harness.globex, other, 120)
     assert_violation(harness.pair.router.post("/generate", harness.acme, greedy(victim, 8)))
     assert faults.fired()["retractions"] == when.get("retract", 0)
-    # A fault that is found at the last send voids the manifest, since nothing waits for its verdict before.
+    # A fault that is found at the last send voids the manifest. The prefill server's abort may overtake that.
     voided = {("decode", "damaged_transfer"): 1} if side == "prefill" and "after_launch" in when else {}
     TransferFaults(harness.pair.prefill).pool()  # waits until it is idle
-    assert harness.alarms() == {(side, "owner"): 1} | voided
+    assert harness.alarms() in ({(side, "owner"): 1}, {(side, "owner"): 1} | voided)
     assert bystander.result() == stock(other, 120)
     assert harness.tokens(harness.acme, victim, 8) == stock(victim, 8)
 
@@ -268,7 +268,8 @@ def test_a_flipped_bit_in_the_prefill_servers_cache_is_not_decoded_from(harness,
     assert harness.tokens(harness.acme, [*ids, 100], 4) == stock([*ids, 100], 4)
     # The bit flips under a longer prompt that has already compared its prefix, and then ends.
     harness.prefill.arm(Fault("flipped_bit", [*ids, 101], step=0, after_launch=True, position=position))
-    harness.tokens(harness.acme, [*ids, 101], 1)
+    # It may flip while that prefix is being sent, and then the manifest ends this request.
+    harness.pair.router.post("/generate", harness.acme, greedy([*ids, 101], 1))
     assert harness.prefill.fired()
     assert_violation(harness.pair.router.post("/generate", harness.acme, greedy(ids, 4)))
     harness.prefill.pool()
