@@ -23,6 +23,7 @@ pytestmark = pytest.mark.long
 POOL = 512
 PUBLIC = list(range(1000, 1064))
 STORAGE = {"prefetch_threshold": 16}
+RECORDS_FOLDER = "kvguard-purges"
 _seeds = itertools.count()
 
 
@@ -80,7 +81,7 @@ class Deployment(contextlib.ExitStack):
 
     def files(self) -> set[Path]:
         self.faults.pool()
-        return set(self.stored.iterdir())
+        return set(self.stored.glob("*.bin"))
 
     def status(self) -> dict:
         return self.server.get("/kvguard/status", self.admin).raise_for_status().json()["replicas"][0]
@@ -156,22 +157,33 @@ class AnyDeployment:
                 tiers.update(site.hits(choices.choice(["acme", "globex"]), prompt))
         assert tiers >= {"host", "storage"}
 
-    def test_a_purge_zeroes_the_host_tier(self, site):
+    def test_a_purge_zeroes_the_host_tier_and_deletes_from_storage(self, site):
+        prompt = new_prompt()
         with site.expecting():
-            site.hits("purged", new_prompt())
+            site.hits("acme", prompt)
+            site.hits("purged", prompt)
             site.empty_device()
+            files = {file: file.read_bytes() for file in site.files()}
             before = site.faults.pool()["host_cached"]
             response = site.server.post("/kvguard/purge", site.admin, {"tenant": "purged"})
             tiers = response.raise_for_status().json()["replicas"][0]["tiers"]
             assert tiers["host"]["zeroed_tokens"] >= 96
             assert tiers["host"]["unreachable_tokens"] == 0
-            assert "not_covered" in tiers["storage"]
+            assert tiers["storage"].keys() == {"deleted", "not_covered", "survives_restart"}
+            assert tiers["storage"]["deleted"] and tiers["storage"]["survives_restart"]
             gone = before - site.faults.pool()["host_cached"]
             assert gone * self.PAGE == tiers["host"]["zeroed_tokens"]
+            deleted = files.keys() - site.files()
+            assert len(deleted) * self.PAGE == tiers["host"]["zeroed_tokens"] * self.RANKS
+            for file in deleted:
+                file.write_bytes(files[file])
+            site.empty_memory()
+            assert site.hits("purged", prompt) == {}
+            assert site.hits("acme", prompt) == {"storage": 96}
 
 
 class TestWriteThrough(AnyDeployment):
-    PAGE, FLAGS, ENV = 16, ("--page-size", "16"), {}
+    PAGE, RANKS, FLAGS, ENV = 16, 1, ("--page-size", "16"), {}
 
     def test_a_node_that_names_a_foreign_host_page_is_a_miss(self, site):
         victim, other = new_prompt(), new_prompt()
@@ -269,19 +281,37 @@ class TestWriteThrough(AnyDeployment):
         site.server.post("/hicache/storage-backend/clear", site.admin).raise_for_status()
         assert not site.files()
 
-    def test_after_a_restart_only_the_owner_hits(self, site):
+    def test_a_purge_that_the_storage_does_not_record_gets_no_receipt(self, site):
+        records, aside = site.stored / RECORDS_FOLDER, site.stored.with_name("aside")
+        records.mkdir(exist_ok=True)
+        records.rename(aside)
+        records.touch()
+        response = site.server.post("/kvguard/purge", site.admin, {"tenant": "purged"})
+        records.unlink()
+        aside.rename(records)
+        assert response.status_code == 504 and "the storage has not confirmed" in response.text
+        site.server.post("/kvguard/purge", site.admin, {"tenant": "purged"}).raise_for_status()
+
+    def test_after_a_restart_only_the_owner_hits_unless_it_was_purged(self, site):
         prompt = new_prompt()
         site.hits("acme", prompt)
+        site.hits("purged", prompt)
+        site.empty_memory()
+        assert site.hits("purged", prompt) == {"storage": 96}
+        files = {file: file.read_bytes() for file in site.files()}
+        site.server.post("/kvguard/purge", site.admin, {"tenant": "purged"}).raise_for_status()
+        for file, content in files.items():  # so that it is not the deletion that makes them miss
+            file.write_bytes(content)
         # The same files, through the flag that loads any class.
         module = {"module_path": "sglang.srt.mem_cache.hicache_storage", "class_name": "HiCacheFile"}
         site.start(*self.FLAGS, backend="dynamic", config=STORAGE | module | {"backend_name": "own"})
         with site.expecting():
-            assert site.hits("globex", prompt) == {}
+            assert site.hits("globex", prompt) == site.hits("purged", prompt) == {}
             assert site.hits("acme", prompt) == {"storage": 96}
 
 
 class TestWriteBackOnTwoRanks(AnyDeployment):
-    PAGE, FLAGS = 1, ("--tp-size", "2", "--hicache-write-policy", "write_back")
+    PAGE, RANKS, FLAGS = 1, 2, ("--tp-size", "2", "--hicache-write-policy", "write_back")
     ENV = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}  # noqa: RUF012
 
     def test_damage_to_one_rank_s_pages_is_a_miss_on_both(self, site):

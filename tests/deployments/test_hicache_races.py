@@ -167,7 +167,7 @@ def start(stored, monkeypatch, request):
 def assert_nothing_is_kept(harness, stored):
     harness.demote()
     assert harness.load() == 0
-    assert not list(stored.iterdir())
+    assert not list(stored.glob("*.bin"))
     assert host_census(harness.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
 
 
@@ -199,11 +199,11 @@ def test_without_page_checks_tenants_stay_apart_and_the_host_is_zeroed(start):
     harness = start(policy=Policy.from_bytes(POLICY_TEXT + b"[guard]\ncheck_pages = false\n", POLICY.path))
     harness.serve(ACME, PROMPT)
     harness.demote()
+    assert harness.load(POLICY.namespace("acme", cache_salt="other")) == 0
     assert harness.load() == 16
     harness.cache.purge([ACME.share])
     assert host_census(harness.cache) == {"host_cached": 0, "host_lost": 0, "host_residue": 0}
-    assert harness.load(POLICY.namespace("acme", cache_salt="other")) == 0
-    assert harness.load() == 16
+    assert harness.load() == 0
 
 
 @both_write_policies
@@ -348,6 +348,14 @@ def test_a_prefetch_that_a_purge_overtakes_leaves_nothing_on_the_host(start):
     harness.drain()
     harness.flush()
     harness.prefetch(harness.request(ACME, PROMPT))
+    controller, deadline = harness.cache.cache_controller, time.monotonic() + 30
+    while controller.prefetch_hit_queue.empty():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+    harness.cache.check_hicache_events()
+    while controller.ack_prefetch_queue.empty():  # the pages are read, but not in the tree yet
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
     harness.cache.purge([ACME.share])
     harness.drain()
     assert host_census(harness.cache)["host_cached"] == 4
@@ -427,10 +435,12 @@ def test_storage_sees_neither_sglang_s_names_nor_the_pages(start, stored):
 
     secret = bytes.fromhex((FORMAT1 / "policy.secret").read_text())
     key = hmac.digest(hmac.digest(b"kvguard/v1", secret, "sha256"), b"ids\x01", "sha256")
-    for page_hash in node.hash_value:
+    for page_hash, file in zip(node.hash_value, stored.iterdir(), strict=True):
         fields = (b"kvguard/v1", b"stored page", CONTEXT, bytes.fromhex(page_hash))
         name = hmac.digest(key, b"".join(len(f).to_bytes(8, "big") + f for f in fields), "sha256").hex()
-        content = (stored / file_of(name)).read_bytes()
+        assert name in STORED_PAGES  # its name in format 1
+        assert not any(unkeyed[:16] in file.name for unkeyed in node.hash_value)
+        content = file.read_bytes()
         assert (content[0], len(content)) == (1, 512 + 41)
         assert torch.full((4,), MARK, dtype=torch.bfloat16).view(torch.uint8).numpy().tobytes() not in content
 

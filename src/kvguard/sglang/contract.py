@@ -375,7 +375,11 @@ _HICACHE = (
         assigns="storage_backend page_get_func page_set_func",
         reads="_generic_page_set",
     ),
-    Owner("mem_cache.hicache_storage:HiCacheFile", reads="_get_suffixed_key"),
+    Owner(
+        "mem_cache.hybrid_cache.hybrid_cache_controller:HybridCacheController",
+        overrides="_storage_hit_query _page_backup",
+    ),
+    Owner("mem_cache.hicache_storage:HiCacheFile", reads="_get_suffixed_key _evictor"),
 )
 
 _DISAGGREGATION = (

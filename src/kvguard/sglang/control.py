@@ -15,9 +15,11 @@ from sglang.srt.managers.io_struct import DumperControlReqInput
 from kvguard.errors import PolicyError
 from kvguard.policy import Policy
 from kvguard.serving.fairness.quotas import Quotas
+from kvguard.serving.refusals import Refusal
 
 METHOD = "kvguard"
 _PURGE_POLLS = 200
+_STORAGE_POLLS = 2000
 _PURGE_POLL_SECONDS = 0.05
 
 
@@ -48,12 +50,16 @@ async def reload(tokenizer_manager: Any, policy: Policy) -> None:
 
 
 async def purge(tokenizer_manager: Any, shares: Sequence[str]) -> list[dict[str, Any]]:
-    """Erase the shares' cache entries and end their requests. Each reply has a receipt under `tiers`."""
+    """Erase the shares' cache entries and end their requests. Each reply has a receipt under `tiers`.
+
+    Raises Refusal if a storage backend has not confirmed, so that no receipt is given.
+    """
     purges = await _ask(tokenizer_manager, command="purge", shares=list(shares))
     # An ended request gives its pages back within a step or two, unless the server is paused.
-    for _ in range(_PURGE_POLLS):
+    for poll in range(_STORAGE_POLLS):
         progress = await _ask(tokenizer_manager, command="purge_progress", shares=list(shares))
-        if not any(replica["running"] or any(replica["left"].values()) for replica in progress):
+        held = any(replica["running"] or any(replica["left"].values()) for replica in progress)
+        if not (held and poll < _PURGE_POLLS) and not any(r.get("storage_busy") for r in progress):
             break
         await asyncio.sleep(_PURGE_POLL_SECONDS)
     pairs = zip(*(sorted(r, key=lambda reply: reply["replica"]) for r in (purges, progress)), strict=True)
@@ -71,10 +77,9 @@ def _receipt(purged: dict[str, Any], progress: dict[str, Any]) -> dict[str, Any]
             "survives_restart": True,
         }
     if purged["storage"]:
-        tiers["storage"] = {
-            "not_covered": "stored pages stay, encrypted; their owner hits them until its epoch is raised",
-            "survives_restart": False,
-        }
+        if progress["storage"] is None:
+            raise Refusal("aborted", "the storage has not confirmed the purge; repeat it", 504)
+        tiers["storage"] = progress["storage"]
     return {
         "replica": purged["replica"],
         "requests_ended": purged["requests_ended"],

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -35,6 +35,10 @@ class Feature:
 
     def status(self) -> dict[str, int]:
         """Return this feature's counters for the status. Every rank calls this at the same step."""
+        return {}
+
+    def purge_progress(self, shares: Sequence[str]) -> dict[str, Any]:
+        """Return its part of a purge's progress. Every rank calls this at the same step."""
         return {}
 
 

@@ -93,7 +93,8 @@ class Admin:
         tenancy.erase([tenant.identity for tenant in tenants])
         purging = self._reloader.spawn(tenancy.schedulers.purge(shares))
         await asyncio.wait([purging], timeout=PURGE_SECONDS)
-        tenancy.usage.events.write("purge", **{kind: name}, share=share, confirmed=purging.done())
+        confirmed = purging.done() and purging.exception() is None
+        tenancy.usage.events.write("purge", **{kind: name}, share=share, confirmed=confirmed)
         if not purging.done():
             raise Refusal("aborted", "the schedulers have not confirmed the purge; repeat it", 504)
         return {

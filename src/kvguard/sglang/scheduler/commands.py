@@ -87,7 +87,10 @@ def _purge_progress(scheduler: Scheduler, runtime: Runtime, shares: list[str]) -
     cache = runtime.cache
     holding = [req for req in queue.unfinished(scheduler) if req.kv.holds_kv] + runtime.held()
     running = [req for req in holding if req.kvguard.namespace.share in shares and cache.was_purged(req)]
-    return {"left": _remaining(cache, shares, cache.tree_core.condemned), "running": len(running)}
+    progress = {"left": _remaining(cache, shares, cache.tree_core.condemned), "running": len(running)}
+    for feature in runtime.features.values():
+        progress |= feature.purge_progress(shares)
+    return progress
 
 
 def _remaining(cache: GuardedRadixCache, shares: list[str], among: set[Node] | None = None) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """SGLang's Python tree core, extended to record who owns each node."""
 
 import copy
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ class Origin(NamedTuple):
     namespace: Namespace
     serial: int
     share: Share
+    since: float
+    """Each rank's own clock, so only storage may decide by it."""
 
 
 class _Leaves:
@@ -137,7 +140,7 @@ class GuardedTreeCore(UnifiedTreeCore):
         """Set a node's origin."""
         share = self.shares.open(namespace.share)
         share.nodes.add(node)
-        self.origins[node.id] = Origin(namespace, serial, share)
+        self.origins[node.id] = Origin(namespace, serial, share, time.time())
         return share
 
     def count_on_device(self, node: Node, namespace: Namespace, serial: int) -> None:

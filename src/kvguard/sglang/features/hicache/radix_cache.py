@@ -5,7 +5,7 @@ A copy to the host is confirmed before its node can leave the device or reach st
 
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sglang.srt.mem_cache.radix_cache import RadixKey
@@ -17,6 +17,7 @@ from kvguard.errors import UnguardedError
 from kvguard.pages.copies import Check
 from kvguard.pages.engine import Entry
 from kvguard.pages.guard import PageGuard
+from kvguard.policy import CacheSettings
 from kvguard.sglang.features.hicache.tree_core import TieredTreeCore
 from kvguard.sglang.protocols import Node, Req
 from kvguard.sglang.scopes import INSERTER, Inserter, passing
@@ -42,6 +43,16 @@ class TieredRadixCache(GuardedRadixCache):
     def reset(self) -> None:
         self._unconfirmed.clear()
         super().reset()
+
+    def configure(self, listed: Mapping[str, CacheSettings], unlisted: CacheSettings | None) -> None:
+        super().configure(listed, unlisted)
+        if (storage := self.tree_core.tiers.storage) is not None:
+            storage.eraser.configure(listed, unlisted)
+
+    def purge(self, names: Collection[str]) -> None:
+        super().purge(names)
+        if (storage := self.tree_core.tiers.storage) is not None:
+            storage.eraser.purge(names)
 
     def attach_storage_backend(self, *args: Any, **kwargs: Any) -> tuple[bool, str]:
         return False, "kvguard encrypts only a storage backend that is given at the start"
@@ -127,6 +138,13 @@ class TieredRadixCache(GuardedRadixCache):
         check.finish([self.tree_core.entry(node) for node in nodes])
         for node in nodes:
             if node not in self.tree_core.condemned:
+                self._store(node)
+
+    def _store(self, node: Node) -> None:
+        storage, origin = self.tree_core.tiers.storage, self.tree_core.origins[node.id]
+        # Public prefixes have no settings, and are never loaded from storage.
+        if storage is not None and (settings := self.shares.settings(origin.share.name)) is not None:
+            with storage.serving(origin.share.name, settings.idle_ttl, origin.since):
                 super().write_backup_storage(node.id)
 
     def load_back(self, node_id: int, *args: Any, **kwargs: Any) -> bool:
@@ -155,17 +173,20 @@ class TieredRadixCache(GuardedRadixCache):
         if (req := self.asking.get(request)) is None:
             raise UnguardedError("a storage prefetch did not come from a request that is being queued")
         public_len, matched = req.kvguard.public_len, len(matched_prefix_tokens)
+        storage, share = self.tree_core.tiers.storage, req.kvguard.namespace.share
+        settings = self.shares.settings(share)
         # Only the warm-up makes public nodes.
-        if matched < public_len or not self._may_keep(req):
+        if storage is None or settings is None or matched < public_len or not self._may_keep(req):
             return None
         if public_len:
             key = RadixKey(matched_prefix_tokens + tokens, None, cache_salt=kwargs["cache_salt"])
             key = self.pins.key(key, public_len)
             matched_prefix_tokens, tokens = key.token_ids[:matched], key.token_ids[matched:]
             kwargs["cache_salt"] = key.cache_salt
-        decision = super().prefetch_from_storage(
-            request, anchor, tokens, *args, matched_prefix_tokens=matched_prefix_tokens, **kwargs
-        )
+        with storage.serving(share, settings.idle_ttl):
+            decision = super().prefetch_from_storage(
+                request, anchor, tokens, *args, matched_prefix_tokens=matched_prefix_tokens, **kwargs
+            )
         if request in self.ongoing_prefetch:
             self.ongoing_prefetch[request].operation.kvguard_req = req
         return decision

@@ -1,14 +1,13 @@
-"""Stands between HiCache and its storage backend, which sees only keyed names and encrypted pages.
-
-SGLang names a page by an unkeyed hash of the previous page's name and its own tokens. Whoever can list such
-names can confirm a guess of the tokens, and with small pages try them all. So names are keyed too.
-"""
+"""Stands between HiCache and its storage backend, which sees only keyed names and encrypted pages."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheFile
@@ -16,7 +15,12 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheFile
 from kvguard.errors import UnguardedError
 from kvguard.policy import Keyring
 from kvguard.policy.cipher import OVERHEAD_BYTES, DamagedPageError, PageCipher
+from kvguard.sglang.features.hicache.eraser import Eraser, time_of
+from kvguard.sglang.features.hicache.file_store import FileStore
+from kvguard.sglang.features.hicache.names import Names, Naming
+from kvguard.sglang.features.hicache.store import Store
 from kvguard.sglang.flags.features import Settings
+from kvguard.sglang.scopes import passing
 
 # The server arguments that change the KV of a prompt. Changing this list makes every stored page unreachable.
 _MODEL_ARGUMENTS = (
@@ -30,9 +34,24 @@ _MODEL_ARGUMENTS = (
 )
 # None of these carries a page or a name. SGLang gets no other method of the backend.
 _PASSED_ON = frozenset(
-    {"clear", "close", "get_stats", "describe_l3_object_layout"}
+    {"clear", "get_stats", "describe_l3_object_layout"}
     | {"consumes_kv_hints", "pending_kv_events", "requires_rank_local_backup"}
 )
+_LOOKUP_PAGES = 128
+
+
+class Errand(NamedTuple):
+    """For whom a read or a write is, as of the moment that the scheduler queued it."""
+
+    share: str
+    turn: int
+    ttl: float | None
+    since: float
+    """When the pages to be written entered the cache."""
+
+
+_ERRAND: ContextVar[Errand | None] = ContextVar("errand", default=None)
+"""SGLang passes no request or node to its storage threads. Without an errand nothing is found or stored."""
 
 
 def context_of(setting: Settings, controller: Any) -> bytes:
@@ -51,23 +70,29 @@ def context_of(setting: Settings, controller: Any) -> bytes:
 
 
 class EncryptedStorage:
-    """Takes the backend's place in `controller`. Its methods run on SGLang's storage threads."""
+    """Takes the backend's place in `controller`. Pages are read and written on SGLang's storage threads."""
 
     def __init__(self, controller: Any, keyring: Keyring, context: bytes) -> None:
-        self._backend = controller.storage_backend
+        self._backend = backend = controller.storage_backend
         if controller.page_set_func != controller._generic_page_set:
             raise UnguardedError(
-                f"the storage backend {type(self._backend).__name__} reads the host pool itself "
+                f"the storage backend {type(backend).__name__} reads the host pool itself "
                 "(interface_v1), so kvguard cannot encrypt its pages"
             )
         self.rejects = 0
         """Stored pages that were there but damaged. One thread counts them."""
         self._pool = controller.storage_host_pool
-        self._keyring = keyring
-        self._context = context
+        # A subclass may keep its pages anywhere.
+        self._store = FileStore(backend) if type(backend) is HiCacheFile else Store(backend)
+        self._names = Names(keyring, context)
         self._cipher = PageCipher(keyring.storage_key(), context)
+        self.eraser = Eraser(self._store, self._names, writes=not controller.backup_skip)
         controller.storage_backend = self
         controller.page_get_func, controller.page_set_func = self._get_pages, self._set_pages
+        controller._storage_hit_query = functools.partial(_on_errand, controller._storage_hit_query)
+        controller._page_backup = functools.partial(_on_errand, controller._page_backup)
+        for queue in (controller.prefetch_queue, controller.backup_queue):
+            queue.put = functools.partial(_put_with_errand, queue.put)
 
     def __getattr__(self, name: str) -> Any:
         if name not in _PASSED_ON:
@@ -77,31 +102,57 @@ class EncryptedStorage:
     def get_kv_hint_source(self) -> None:
         """No router is told where stored pages are."""
 
+    def close(self) -> None:
+        self.eraser.close()
+        if hasattr(self._backend, "close"):
+            self._backend.close()
+
+    def serving(
+        self, share: str, ttl: float | None, since: float = -math.inf
+    ) -> contextlib.AbstractContextManager[None]:
+        """The reads and writes that the scheduler queues within this block are for `share`."""
+        return passing(_ERRAND, Errand(share, self.eraser.turn(share), ttl, since))
+
     def batch_exists(self, hashes: Sequence[str], extra_info: Any = None) -> int:
         """Count the stored pages.
 
         `extra_info` may hold SGLang's unkeyed names, so the backend does not get it.
         """
-        return int(self._backend.batch_exists(self._names(hashes)))
+        if (errand := _ERRAND.get()) is None or (records := self._records(errand)) is None:
+            return 0
+        return len(self._find(errand, records, hashes))
 
     def _set_pages(self, hashes: Sequence[str], slots: torch.Tensor, extra_info: Any = None) -> bool:
-        names, encrypted = self._names(hashes), []
-        for name, slot in zip(names, slots[:: self._pool.page_size].tolist(), strict=True):
-            page = self._pool.get_data_page(slot).view(torch.uint8)
-            encrypted.append(
-                torch.frombuffer(self._cipher.encrypt(name, page.numpy().data), dtype=torch.uint8)
-            )
-        return bool(self._backend.batch_set(names, encrypted))
+        if (errand := _ERRAND.get()) is None:
+            return False
+        with self.eraser.writing(errand.share):
+            # A purge through another server has left this one's memory as it was.
+            if (records := self._records(errand)) is None or errand.since <= time_of(records):
+                return False
+            naming = self._names.format_2(errand.share, records, errand.ttl, time.time())[0]
+            names, encrypted = list(map(naming, hashes)), []
+            for name, slot in zip(names, slots[:: self._pool.page_size].tolist(), strict=True):
+                page = self._pool.get_data_page(slot).view(torch.uint8)
+                encrypted.append(self._cipher.encrypt(name, page.numpy().data))
+            written = self._store.write(names, encrypted)
+            if self._records(errand) != records:  # That purge may have finished deleting already.
+                self._store.discard(names)
+                return False
+        return written
 
     def _get_pages(
         self, operation: Any, hashes: Sequence[str], slots: torch.Tensor, extra_info: Any = None
     ) -> int:
         """Return how many pages, from the first on, are now in the host pool."""
-        names, page = self._names(hashes), self._pool.get_dummy_flat_data_page()
+        if (errand := _errand_of(operation)) is None or (records := self._records(errand)) is None:
+            return 0
+        if not (names := self._find(errand, records, hashes)):
+            return 0
+        page = self._pool.get_dummy_flat_data_page()
         plain = page.view(torch.uint8).numpy().data
         loaded = 0
         try:
-            for stored in self._read(names, page.nbytes + OVERHEAD_BYTES):
+            for stored in self._store.read(names, page.nbytes + OVERHEAD_BYTES):
                 if stored is None or operation.is_terminated():
                     break
                 self._cipher.decrypt(names[loaded], stored.numpy().data, plain)
@@ -109,34 +160,46 @@ class EncryptedStorage:
                 loaded += 1
         except DamagedPageError:
             self.rejects += 1
-            self._discard(names[loaded])
-        return loaded
+            # Few backends overwrite, so the page would stay a miss, with all after it.
+            self._store.discard([names[loaded]])
+        return loaded if self._records(errand) == records else 0
 
-    def _read(self, names: list[str], size: int) -> Iterator[torch.Tensor | None]:
-        if not isinstance(self._backend, HiCacheFile):
-            targets = [torch.empty(size, dtype=torch.uint8) for _ in names]
-            yield from self._backend.batch_get(names, targets) or ()
-            return
-        target = torch.empty(size, dtype=torch.uint8)
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                if self._file_of(name).stat().st_size != size:
-                    raise DamagedPageError("a stored page has the wrong length")
-            yield self._backend.get(name, target)
+    def _records(self, errand: Errand) -> list[bytes] | None:
+        return self.eraser.records(errand.share, errand.turn)
 
-    def _file_of(self, name: str) -> Path:
-        return Path(self._backend.file_path, f"{self._backend._get_suffixed_key(name)}.bin")
+    def _find(self, errand: Errand, records: list[bytes], hashes: Sequence[str]) -> list[str]:
+        """Return the names of the stored pages, from the first on. They may differ in format and period."""
+        store, ttl = self._store, errand.ttl
+        places: list[tuple[Naming, Callable[[list[str]], int]]] = [
+            (naming, store.count) for naming in self._names.format_2(errand.share, records, ttl, time.time())
+        ]
+        if not records:
+            count = store.count if ttl is None else functools.partial(store.count_younger, seconds=ttl)
+            places.append((self._names.format_1, count))
+        names: list[str] = []
+        place, step, misses = 0, 1, 0
+        while len(names) < len(hashes) and misses < len(places):
+            naming, counter = places[place]
+            further = list(map(naming, hashes[len(names) : len(names) + step]))
+            names += further[: (found := counter(further))]
+            if found == len(further):
+                step, misses = _LOOKUP_PAGES, 0
+            else:
+                place, step, misses = (place + 1) % len(places), 1, 1 if found else misses + 1
+        return names
 
-    def _discard(self, name: str) -> None:
-        """Delete a damaged page.
 
-        The file backend never overwrites, so it would stay a miss, with all after it.
-        """
-        if isinstance(self._backend, HiCacheFile):
-            with contextlib.suppress(OSError):
-                self._file_of(name).unlink()
-            if self._backend.metadata_cache is not None:
-                self._backend.metadata_cache.remove(self._backend._get_suffixed_key(name))
+def _put_with_errand(put: Callable[..., None], operation: Any, *args: Any, **kwargs: Any) -> None:
+    if operation is not None:  # None wakes the thread
+        operation.kvguard_errand = _ERRAND.get()
+    put(operation, *args, **kwargs)
 
-    def _names(self, hashes: Sequence[str]) -> list[str]:
-        return [self._keyring.mac("stored page", self._context, bytes.fromhex(h)).hex() for h in hashes]
+
+def _errand_of(operation: Any) -> Errand | None:
+    errand: Errand | None = vars(operation).get("kvguard_errand")
+    return errand
+
+
+def _on_errand(method: Callable[[Any], Any], operation: Any) -> Any:
+    with passing(_ERRAND, _errand_of(operation)):
+        return method(operation)

@@ -1,10 +1,12 @@
 """HiCache's pool and copies."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from kvguard.errors import UnguardedError
 from kvguard.pages.copies import Copy, DeviceNodes, HostNodes
 from kvguard.pages.engine import Entry
+from kvguard.sglang.features.hicache.eraser import Progress
 from kvguard.sglang.features.hicache.host_checksums import HostChecksums
 from kvguard.sglang.features.hicache.host_pool import HostPool
 from kvguard.sglang.features.hicache.storage import EncryptedStorage, context_of
@@ -37,14 +39,39 @@ class Tiers(Feature):
         self.load_back: NodeCopy = runtime.add_copy("HiCache", host, device)
         self.prefetch: NodeCopy = runtime.add_copy("HiCache", None, host)
         self._ranks = runtime.ranks
-        self._storage = None
+        self.storage = None
         if cache.enable_storage:
             controller = cache.cache_controller
-            self._storage = EncryptedStorage(controller, policy.keyring, context_of(setting, controller))
+            self.storage = EncryptedStorage(controller, policy.keyring, context_of(setting, controller))
 
     def wait_for_scrubs(self) -> None:
         if self.host.host_scrubber is not None:
             self.host.host_scrubber.wait()
 
     def status(self) -> dict[str, int]:
-        return {"storage_rejects": self._ranks.highest([self._storage.rejects])[0]} if self._storage else {}
+        return {"storage_rejects": self._ranks.highest([self.storage.rejects])[0]} if self.storage else {}
+
+    def purge_progress(self, shares: Sequence[str]) -> dict[str, Any]:
+        if self.storage is None:
+            return {}
+        progress = Progress(*self._ranks.highest(self.storage.eraser.progress(shares)))
+        return {
+            "storage_busy": bool(progress.unfinished),
+            "storage": None if progress.unfinished or progress.unrecorded else _receipt(progress),
+        }
+
+
+def _receipt(progress: Progress) -> dict[str, Any]:
+    left = []
+    if progress.unsearched:
+        left.append("the pages themselves, since the backend's pages could not be listed or deleted")
+    if progress.undeleted:
+        left.append(f"at least {progress.undeleted} of the pages, which could not be deleted")
+    if progress.unlabelled:
+        left.append(f"any that are among {progress.unlabelled} pages of format 1 or of another secret")
+    kept = f"{'; '.join(left)}. They stay, encrypted, and are unreachable while the storage keeps its record"
+    return {
+        "deleted": not left,
+        "not_covered": kept if left else "copies of the storage, such as backups and snapshots",
+        "survives_restart": True,
+    }
