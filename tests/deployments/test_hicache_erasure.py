@@ -346,9 +346,9 @@ def test_deleted_pages_no_longer_count_towards_the_size_limit(server):
 @both_backends
 def test_a_page_older_than_its_time_to_live_is_a_miss_and_can_be_stored_again(server, clock, kind):
     harness = server(kind, shares=BRIEF)
-    keep(harness, ACME, prompt=PROMPT[: 2 * PAGE + 1])
+    keep(harness, ACME, prompt=PROMPT[: 3 * PAGE + 1])
     clock.now += HOUR / 2
-    assert harness.load() == 8
+    assert harness.load() == 12
     keep(harness, ACME, GLOBEX)
     clock.now += HOUR / 2 - 1
     assert hits(harness, ACME) == [16]  # from two periods

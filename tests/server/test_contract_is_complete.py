@@ -13,6 +13,8 @@ from kvguard.sglang.contract import Owner
 NOT_SGLANGS = (
     *("environ.KVGUARD_*", "context.dispatched"),  # kvguard's own
     *("resolve_name.name", "loader.get_code", "error.args", "run._replace", "ForwardMode.name"),  # Python's
+    *("outcome._replace", "queue.put"),  # Python's too
+    "_backend.close",  # a storage backend's, if it has one
     *("environ.TRITON_INTERPRET", "Autotuner._bench"),  # Triton's
     *("vars.device", "_unpinned.pin_memory", "feature.shape", "feature.nbytes", "grid.tolist"),  # torch's
     *("hf_config.vision_config", "getattr.spatial_merge_size", "_Tokenizer.encode"),  # transformers'

@@ -59,7 +59,7 @@ async def purge(tokenizer_manager: Any, shares: Sequence[str]) -> list[dict[str,
     for poll in range(_STORAGE_POLLS):
         progress = await _ask(tokenizer_manager, command="purge_progress", shares=list(shares))
         held = any(replica["running"] or any(replica["left"].values()) for replica in progress)
-        if not (held and poll < _PURGE_POLLS) and not any(r.get("storage_busy") for r in progress):
+        if not (held and poll < _PURGE_POLLS) and not any(r["storage_busy"] for r in progress):
             break
         await asyncio.sleep(_PURGE_POLL_SECONDS)
     pairs = zip(*(sorted(r, key=lambda reply: reply["replica"]) for r in (purges, progress)), strict=True)

@@ -88,6 +88,7 @@ def _purge_progress(scheduler: Scheduler, runtime: Runtime, shares: list[str]) -
     holding = [req for req in queue.unfinished(scheduler) if req.kv.holds_kv] + runtime.held()
     running = [req for req in holding if req.kvguard.namespace.share in shares and cache.was_purged(req)]
     progress = {"left": _remaining(cache, shares, cache.tree_core.condemned), "running": len(running)}
+    progress["storage_busy"] = False
     for feature in runtime.features.values():
         progress |= feature.purge_progress(shares)
     return progress
