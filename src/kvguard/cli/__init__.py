@@ -10,7 +10,7 @@ import typer
 import kvguard
 from kvguard.cli import key, tenant
 from kvguard.cli.audit import audit
-from kvguard.cli.check import check
+from kvguard.cli.check import CheckCommand, check
 from kvguard.cli.demo import demo
 from kvguard.cli.init import init
 from kvguard.cli.purge import purge
@@ -24,7 +24,7 @@ _INTERNAL_ERROR = 70  # not Python's 1, which `kvguard audit` uses for a leak
 # Typer's own tracebacks can print local variables, and ours hold keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(init)
-app.command()(check)
+app.command(cls=CheckCommand)(check)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
 app.add_typer(tenant.app, name="tenant")
 app.add_typer(key.app, name="key")

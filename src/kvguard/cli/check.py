@@ -9,21 +9,50 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
+from kvguard.cli import preflight
 from kvguard.cli.options import DEFAULT_POLICY, POLICY_VARIABLE, AsJson
 from kvguard.cli.output import print_json, print_table, remark
 from kvguard.cli.tenant import tenant_rows
 from kvguard.policy import Policy
 from kvguard.policy.reading import SECRET_VARIABLE
 
+_FLAGS = "kvguard.flags"
+
+
+class CheckCommand(TyperCommand):
+    """Keeps what follows `--` apart, where the parser would take its first word for FILE."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            ours, flags = args[: args.index("--")], args[args.index("--") + 1 :]
+            if not (len(flags) == 1 and os.path.isfile(flags[0])):  # `check -- FILE`
+                args, ctx.meta[_FLAGS] = ours, flags
+        return super().parse_args(ctx, args)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- FLAGS]"]
+
 
 def check(
+    context: typer.Context,
     file: Annotated[Path, typer.Argument(envvar=POLICY_VARIABLE, help="The policy file.")] = DEFAULT_POLICY,
     also_file: Annotated[Path | None, typer.Option("--policy", help="The same as FILE.")] = None,
     as_json: AsJson = False,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help=preflight.GPU_HELP)] = None,
 ) -> None:
-    """Print the effective policy, or exit with 2 and say what is wrong and where."""
+    """Print the effective policy, or exit with 2 and say what is wrong and where.
+
+    With `--` and the flags of `kvguard serve`, tell instead whether that server would start, and at which
+    level. That needs no GPU and no weights.
+    """
     policy = Policy.load(also_file or file)
+    if _FLAGS in context.meta:
+        warn(policy)
+        raise typer.Exit(0 if preflight.would_start(context.meta[_FLAGS], policy, gpu, as_json) else 2)
+    if gpu is not None:
+        raise typer.BadParameter("it needs `--` and a server's flags after it", param_hint="--gpu")
     summary, tenants = _summary(policy), tenant_rows(policy.tenants, policy.keys)
     if as_json:
         print_json(summary | {"tenants": tenants})

@@ -24,7 +24,7 @@ from kvguard.pages.recovery import Healer
 from kvguard.policy import Policy
 from kvguard.sglang.features import hicache, states, windows
 from kvguard.sglang.flags import features
-from kvguard.sglang.pools import families, layouts
+from kvguard.sglang.pools import families, kinds, layouts
 from kvguard.sglang.pools.allocator import FullPool
 from kvguard.sglang.runtime import Runtime
 from kvguard.sglang.tree import warmup
@@ -90,7 +90,7 @@ def assemble(
     Its cache keeps nothing until it is configured.
     """
     ranks, guard = Ranks(params.tp_cache_group), None
-    params.disable = params.disable or families.only_windows(params)
+    params.disable = params.disable or kinds.only_windows(params)
     if ledger is not None:
         params.component_registry_override = {k: v for f in _POOLS for k, v in f.COMPONENTS.items()}
         boot = ranks.highest([secrets.randbits(63)])[0]

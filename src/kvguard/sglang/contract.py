@@ -187,7 +187,7 @@ _MEDIA = (
 )
 
 _SCHEDULER = (
-    Owner("server_args:ServerArgs", hooks="check_server_args"),
+    Owner("server_args:ServerArgs", hooks="resolve_once check_server_args", reads="_resolution_finished"),
     Owner(
         "environ:Envs", reads="SGLANG_LOG_REQUEST_HEADERS SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE"
     ),

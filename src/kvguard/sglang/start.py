@@ -1,20 +1,26 @@
 """What must hold before any SGLang process serves: its version, its names, its flags and every hook."""
 
 import os
+import sys
 from typing import Any
 
+from kvguard.errors import KvguardError
 from kvguard.policy import Policy
 from kvguard.sglang import contract, contract_check, cpu, versions
 from kvguard.sglang.features.disaggregation.hooks import HOOKS as DISAGGREGATION_HOOKS
 from kvguard.sglang.features.hicache.hooks import HOOKS as HICACHE_HOOKS
 from kvguard.sglang.features.speculation.hooks import HOOKS as SPECULATION_HOOKS
 from kvguard.sglang.flags import features
+from kvguard.sglang.flags.launch import is_from_command_line
+from kvguard.sglang.flags.obstacle import refuse
 from kvguard.sglang.hooks import Hook, attach, verify
 from kvguard.sglang.http.generate import HOOKS as GENERATE_HOOKS
 from kvguard.sglang.http.hooks import HOOKS as HTTP_HOOKS
 from kvguard.sglang.http.media import HOOKS as MEDIA_HOOKS
 from kvguard.sglang.http.patterns import HOOKS as PATTERN_CHECK_HOOKS
 from kvguard.sglang.logs import HOOKS as LOG_HOOKS
+from kvguard.sglang.preflight.report import judge
+from kvguard.sglang.runtime import runtime_of
 from kvguard.sglang.scheduler.caches import HOOKS as CACHE_HOOKS
 from kvguard.sglang.scheduler.fairness import HOOKS as FAIRNESS_HOOKS
 from kvguard.sglang.scheduler.grammars import HOOKS as GRAMMAR_HOOKS
@@ -23,6 +29,9 @@ from kvguard.sglang.scheduler.outputs import HOOKS as OUTPUT_HOOKS
 from kvguard.sglang.scheduler.patterns import HOOKS as PATTERN_HOOKS
 from kvguard.sglang.scheduler.sessions import HOOKS as SESSION_HOOKS
 
+_REFUSED = 2
+"""The exit code of a refused start, as of any wrong call."""
+
 
 def attach_all() -> None:
     attach(*_ALL)
@@ -30,7 +39,7 @@ def attach_all() -> None:
 
 def check(server_args: Any) -> None:
     check_sglang()
-    features.check(server_args)
+    refuse(judge(server_args, _policy()).obstacles)
     verify(*_ALL)
 
 
@@ -39,18 +48,37 @@ def check_sglang() -> None:
     contract_check.verify((*contract.GUARD, *(contract.CPU_PLATFORM if cpu.is_selected() else ())))
 
 
+def _policy() -> Policy:
+    return Policy.load(os.environ["KVGUARD_POLICY"])
+
+
+def _resolve_once(original: Hook, server_args: Any) -> None:
+    """A command line is checked here, before SGLang picks a launcher: not all of them check the arguments."""
+    is_first = not getattr(server_args, "_resolution_finished", False)
+    original(server_args)
+    if is_first and is_from_command_line(server_args):
+        try:
+            check(server_args)
+        except KvguardError as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise SystemExit(_REFUSED) from None
+
+
 def _check_server_args(original: Hook, server_args: Any) -> None:
-    """In the launching process, so that a refusal comes before any model is loaded."""
+    """In the launching process, so that an Engine too is refused before any model is loaded."""
     check(server_args)
-    Policy.load(os.environ["KVGUARD_POLICY"])
     original(server_args)
 
 
 def _init_scheduler(original: Hook, scheduler: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:
-    """Again in each scheduler, which some launchers start without the check above."""
-    check(server_args)
-    original(scheduler, server_args, *args, **kwargs)
-    features.check(server_args)  # SGLang settles some arguments only while it loads the model
+    """Again in each scheduler, which some launchers start without the checks above."""
+    check_pages = _policy().guard.check_pages
+    check_sglang()
+    features.check(server_args, check_pages)
+    verify(*_ALL)
+    original(scheduler, server_args, *args, **kwargs)  # which has the real pools checked
+    # SGLang settles some arguments only while it loads the model, and the policy has been read again.
+    features.check(server_args, runtime_of(scheduler).guard is not None)
     versions.check_scheduler(scheduler)
 
 
@@ -77,6 +105,7 @@ _ALL: tuple[dict[str, Hook], ...] = (
     HICACHE_HOOKS,
     DISAGGREGATION_HOOKS,
     {
+        "sglang.srt.server_args.ServerArgs.resolve_once": _resolve_once,
         "sglang.srt.server_args.ServerArgs.check_server_args": _check_server_args,
         "sglang.srt.managers.scheduler.Scheduler.__init__": _init_scheduler,
         "sglang.srt.managers.tokenizer_manager.TokenizerManager.__init__": _init_tokenizer_manager,

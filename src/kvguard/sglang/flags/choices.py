@@ -17,7 +17,7 @@ def _choices(accepted: str, refused: str = "") -> Choices:
 
 
 # Each finds a request's KV through its row, which the gate has checked. A backend that needs a pool of
-# another kind is stopped by `scheduler.families`.
+# another kind is stopped by `pools.families`.
 _ATTENTION = _choices(
     f"""
     {BACKEND} aiter ascend compressed cutedsl_mla dsa dsv4 ernie55 fa3 fa4 flashinfer flashmla flex_attention
@@ -31,7 +31,7 @@ CHOICES: dict[str, Choices] = {
     "prefill_attention_backend": _ATTENTION,
     "decode_attention_backend": _ATTENTION,
     "speculative_draft_attention_backend": _ATTENTION,
-    # A type that keeps scales beside its pages makes a pool that `scheduler.families` stops.
+    # A type that keeps scales beside its pages makes a pool that `pools.families` stops.
     "kv_cache_dtype": _choices(
         "auto bf16 bfloat16 fp8_e4m3 fp8_e5m2 fp4_e4m3_block16 fp4_mx_block16 int8 mxfp8 nvfp4"
     ),

@@ -4,17 +4,16 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import resolution_result
 
-from kvguard.errors import UnguardedError
 from kvguard.sglang.flags.choices import CHOICES
 from kvguard.sglang.flags.conditions import When
 from kvguard.sglang.flags.guarded import FEATURES, GUARDED
 from kvguard.sglang.flags.harmless import HARMLESS
 from kvguard.sglang.flags.launch import Launch, printable
+from kvguard.sglang.flags.obstacle import Cause, Obstacle, in_the_way, refuse
 from kvguard.sglang.flags.refused import REFUSALS
 from kvguard.sglang.names import BACKEND
 
@@ -42,22 +41,9 @@ _UNDO_CHOICE = {
 _FIND_CHOICE = "SGLang's log may say why. Set it yourself, or change the model or flag that leads to it"
 
 
-@dataclass(frozen=True)
-class Obstacle:
-    feature: str
-    passed: str
-    """What the user passed, or what SGLang chose. It is one line, and holds no secret."""
-    why: str
-    remedy: str
-
-    def __str__(self) -> str:
-        return f"{self.passed} ({self.feature}): {self.why}. {self.remedy}."
-
-
-def check(server_args: Any) -> None:
-    """Raise UnguardedError, with a line for each obstacle, unless kvguard can guard this server."""
-    if found := obstacles(server_args):
-        raise UnguardedError("kvguard refuses to start:" + "".join(f"\n- {obstacle}" for obstacle in found))
+def check(server_args: Any, check_pages: bool = True) -> None:
+    """Raise UnguardedError, with a line for each obstacle, unless the tables let this server start."""
+    refuse(in_the_way(obstacles(server_args), check_pages))
 
 
 def obstacles(server_args: Any) -> list[Obstacle]:
@@ -100,7 +86,7 @@ def _refused(launch: Launch) -> Iterator[Obstacle]:
             refusal.remedy if launch.causes(name) else _UNDO_CHOICE.get(name, _FIND_CHOICE) for name in names
         ]
         passed = launch.describe(names) + (f", with {launch.describe(partners)}" if partners else "")
-        yield Obstacle(refusal.name, passed, refusal.why, ". ".join(dict.fromkeys(remedies)))
+        yield Obstacle(refusal.name, passed, refusal.why, ". ".join(dict.fromkeys(remedies)), refusal.cause)
 
 
 def _unknown(launch: Launch) -> Iterator[Obstacle]:
@@ -121,6 +107,7 @@ def _unknown(launch: Launch) -> Iterator[Obstacle]:
             launch.describe([name]),
             "kvguard has not classified it, so it may break a guarantee",
             f"{undo}. If your review finds it harmless, add {printable(entry)} to {REVIEWED}",
+            Cause.UNTESTED,
         )
 
 

@@ -20,7 +20,7 @@ _SHOWN = frozenset(
     """
     attn_cp_size attn_dp_size dcp_size dwdp_size pp_size grpc_port SGLANG_GRPC_PORT dllm_algorithm sidecar
     disaggregation_decode_host_receive_threshold optimistic_prefill_attempts elastic_ep_backend
-    radix_cache_backend SGLANG_LOG_REQUEST_HEADERS
+    max_total_tokens radix_cache_backend SGLANG_LOG_REQUEST_HEADERS
     """.split()  # noqa: SIM905
 ).union(CHOICES)
 """Only these values and switches are quoted. Any other could be a key, or a URL with a password."""
@@ -108,15 +108,20 @@ class Launch:
 
     def _option(self, field: str) -> str | None:
         """Return the flag, alias or abbreviation that set a field last."""
-        command = self._server_args.launch_command
-        if command is None or command.startswith("Engine("):
+        if not is_from_command_line(self._server_args):
             return None
+        command = self._server_args.launch_command
         fields = _fields_by_option(self._server_args.add_cli_args)
         for word in reversed([word.partition("=")[0] for word in command.split()]):
             matches = [word] if word in fields else [option for option in fields if option.startswith(word)]
             if word.startswith("--") and {fields[option] for option in matches} == {field}:
                 return str(word)
         return flag_of(field)
+
+
+def is_from_command_line(server_args: Any) -> bool:
+    command = server_args.launch_command
+    return command is not None and not command.startswith("Engine(")
 
 
 def _overrides_since_publishing(server_args: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvguard.sglang.flags.conditions import When, above_one, any_set, not_accepted, one_of, other_than
+from kvguard.sglang.flags.obstacle import Cause
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,19 @@ class Refusal:
     remedy: str = "Remove it"
     only_with: tuple[When, ...] = ()
     """If there are any, one of these must hold as well."""
+    leaks: bool = True
+    """False if all that is wrong is that its pages cannot be checked."""
+    namespaces_test: str | None = None
+    """For such a row, the test that shows on a real server that identity and reuse hold without the checks.
+
+    Only with one does `check_pages = false` let the feature start.
+    """
+
+    @property
+    def cause(self) -> Cause:
+        if self.leaks:
+            return Cause.UNSAFE
+        return Cause.UNCHECKED if self.namespaces_test else Cause.UNTESTED
 
 
 def _names_key_header(headers: tuple[str, ...] | None) -> bool:
@@ -100,19 +114,22 @@ REFUSALS: tuple[Refusal, ...] = (
         above_one("pp_size"),
         "a stage's verdict does not reach the stage that sends the token",
         _USE_TP,
+        leaks=False,
     ),
     Refusal(
         "Attention data parallelism",
         any_set("enable_dp_attention") + above_one("attn_dp_size", "dwdp_size"),
         "idle batches, and reloads, purges, limits and status across its ranks, are not built or tested",
         "Remove it. --tp-size splits the model, and --dp-size alone runs whole replicas",
+        leaks=False,
     ),
-    Refusal("Context parallelism", above_one("dcp_size", "attn_cp_size"), _MOVES_PAGES, _USE_TP),
+    Refusal("Context parallelism", above_one("dcp_size", "attn_cp_size"), _MOVES_PAGES, _USE_TP, leaks=False),
     Refusal(
         "Elastic expert parallelism",
         any_set("elastic_ep_backend"),
         "ranks that come and go cannot agree on verdicts",
         "Remove it, and use a fixed --ep-size",
+        leaks=False,
     ),
     # Pools and steps.
     Refusal(
@@ -125,22 +142,26 @@ REFUSALS: tuple[Refusal, ...] = (
             "enable_dsa_cache_layer_split",
         ),
         _MOVES_PAGES,
+        leaks=False,
     ),
     Refusal(
         "Embeddings without a KV pool",
         any_set("prefill_only_disable_kv_cache"),
         "rows then name slots that no pool holds, which kvguard can neither check nor scrub",
+        leaks=False,
     ),
     Refusal(
         "Pool resized after start",
         any_set("SGLANG_ENABLE_POST_CAPTURE_KV_SIZING"),
         "the ledger is sized before graphs are captured",
         "Unset it, and size the pool with --mem-fraction-static",
+        leaks=False,
     ),
     Refusal(
         "Memory saver",
         any_set("enable_memory_saver"),
         "kvguard could zero a freed page while the pool's memory is given back to the device",
+        leaks=False,
     ),
     Refusal(
         "Mixed prefill without overlap between prefills",
@@ -155,12 +176,14 @@ REFUSALS: tuple[Refusal, ...] = (
         any_set("enable_pdmux"),
         "one forward is spread over several steps, and the gate checks its rows only once",
         "Remove it. --chunked-prefill-size also keeps decoding going during a long prefill",
+        leaks=False,
     ),
     Refusal(
         "Diffusion language models",
         any_set("dllm_algorithm"),
         "they rewrite cached pages",
         "Serve an autoregressive model",
+        leaks=False,
     ),
     # Speculation.
     Refusal(
@@ -174,6 +197,7 @@ REFUSALS: tuple[Refusal, ...] = (
         other_than("speculative_algorithm", "EAGLE", "NGRAM", "NONE"),
         "the tagging of their draft slots is not built or tested",
         _USE_EAGLE,
+        leaks=False,
     ),
     Refusal(
         "EAGLE's variants",
@@ -181,6 +205,7 @@ REFUSALS: tuple[Refusal, ...] = (
         "they allocate or move draft slots in ways that the gate was not tested with",
         "Use EAGLE without it, or no speculation",
         only_with=one_of("speculative_algorithm", "EAGLE"),
+        leaks=False,
     ),
     # Disaggregation.
     Refusal(
@@ -201,6 +226,7 @@ REFUSALS: tuple[Refusal, ...] = (
         any_set("disaggregation_decode_enable_radix_cache", "disaggregation_decode_enable_offload_kvcache"),
         "kvguard checks a transfer as a whole prompt in fresh pages, so no part of it may come from a cache",
         "Remove it. The prefill server still caches prefixes",
+        leaks=False,
     ),
     Refusal(
         "Host pool on a decode server",
@@ -208,13 +234,17 @@ REFUSALS: tuple[Refusal, ...] = (
         + other_than("disaggregation_decode_host_receive_threshold", 1),
         "its slots have no tags",
         "Remove it. A retracted request's KV then waits in a tensor of its own",
+        leaks=False,
     ),
-    Refusal("Staged KV transfers", any_set("SGLANG_DISAGG_STAGING_BUFFER"), _MOVES_PAGES, "Unset it"),
+    Refusal(
+        "Staged KV transfers", any_set("SGLANG_DISAGG_STAGING_BUFFER"), _MOVES_PAGES, "Unset it", leaks=False
+    ),
     Refusal(
         "Prefill before the handshake",
         any_set("optimistic_prefill_attempts")
         + one_of("disaggregation_decode_allocation_policy", "prefill_complete"),
         "it requeues and sends requests on paths where a failed page check would not end them",
+        leaks=False,
     ),
     Refusal(
         "Prefill/decode role switch",
@@ -228,6 +258,7 @@ REFUSALS: tuple[Refusal, ...] = (
         _MOVE_TOGETHER,
         "Remove one of the two",
         only_with=_SPECULATES,
+        leaks=False,
     ),
     # Tiers outside the device.
     Refusal(
@@ -236,6 +267,7 @@ REFUSALS: tuple[Refusal, ...] = (
         _MOVE_TOGETHER,
         "Keep only one of these features",
         only_with=_DISAGGREGATES + _SPECULATES,
+        leaks=False,
     ),
     Refusal(
         "Other HiCache storage",

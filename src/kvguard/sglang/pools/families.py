@@ -1,108 +1,137 @@
-"""The checks that need the loaded model: whether its pools can be guarded, and what the policy gives up."""
+"""What a kind of model holds against a launch and a policy, and what the policy gives up.
+
+The rules are applied twice: to the pools that are predicted before the start, and to the real ones.
+"""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
 
-from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator
-
-from kvguard.errors import UnguardedError
 from kvguard.policy import Policy
 from kvguard.sglang import versions
-from kvguard.sglang.flags import features
-from kvguard.sglang.pools import layouts
-from kvguard.sglang.protocols import HasAllocator, ModelConfig
+from kvguard.sglang.flags.launch import Launch
+from kvguard.sglang.flags.obstacle import Cause, Obstacle, in_the_way, refuse
+from kvguard.sglang.names import BACKEND
+from kvguard.sglang.pools import kinds
+from kvguard.sglang.pools.kinds import Pools
+
+_BACKENDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+_ONE_POOL = "Pass --disable-hybrid-swa-memory, with which all layers share one pool"
+_OTHER_MODEL = "Serve a kind of model that docs/support.md lists"
 
 
-class _CacheParams(HasAllocator, Protocol):
-    req_to_token_pool: Any
-    # These two are read on SGLang 0.5 only.
-    decoder_swa_bounded_replay: bool
-    swa_gates_prefix_match: bool
+def check_model(ctx: kinds.Context, policy: Policy) -> list[str]:
+    """Check the real pools. Raise UnguardedError, or return a sentence for each thing that is given up."""
+    pools = kinds.seen(ctx)
+    refuse(in_the_way(obstacles(pools, Launch(ctx.server_args), policy), policy.guard.check_pages))
+    return list(given_up(pools, policy))
 
 
-class _Context(Protocol):
-    """What SGLang hands to a radix cache's factory."""
-
-    params: _CacheParams
-    server_args: object
-    model_config: ModelConfig
-    is_hybrid_swa: bool
-    is_hybrid_ssm: bool
-    disable_radix_cache: bool
-    enable_hierarchical_cache: bool
+def obstacles(pools: Pools, launch: Launch, policy: Policy) -> list[Obstacle]:
+    found = [*_against_flags(pools, launch), *_against_policy(pools, launch, policy)]
+    if untagged := _untagged(pools):
+        why, remedy = f"kvguard cannot tag the pages of {untagged[0]}", untagged[1]
+        found.insert(0, Obstacle("KV pool", f"this model's {pools.name}", why, remedy, Cause.UNCHECKED))
+    return found
 
 
-def check_model(ctx: _Context, policy: Policy) -> list[str]:
-    """Raise UnguardedError, or return a sentence for each thing that is given up."""
-    allocator = ctx.params.token_to_kv_pool_allocator
-    setting = features.settings_of(ctx.server_args)
-    pool = f"{type(allocator.get_kvcache()).__name__} with {type(allocator).__name__}"
-    if refused := "; and ".join(_refusals(ctx, policy, setting)):
-        raise UnguardedError(f"on this model ({pool}) kvguard refuses {refused}")
-    if policy.guard.check_pages and (obstacle := _obstacle(ctx, setting)):
-        remedy = "With `check_pages = false` under [guard] it still keeps namespaces apart"
-        if ctx.is_hybrid_swa:
-            remedy += "; with --disable-hybrid-swa-memory all layers share one pool"
-        raise UnguardedError(f"kvguard cannot tag the pages of {obstacle} ({pool}). {remedy}")
-    given_up = []
+def given_up(pools: Pools, policy: Policy) -> Iterator[str]:
     if not policy.guard.check_pages:
-        given_up.append("check_pages is off: a bookkeeping fault can hand one tenant another's KV unnoticed")
+        yield "check_pages is off: a bookkeeping fault can hand one tenant another's KV unnoticed"
     if not policy.guard.scrub:
-        given_up.append("scrub is off: a freed page keeps its bytes until it is overwritten")
-    elif layouts.page_buffers(allocator) is None:
-        given_up.append(f"{pool} cannot be scrubbed: a freed page keeps its bytes until it is overwritten")
-    if only_windows(ctx.params) and not ctx.disable_radix_cache:
-        given_up.append("every layer has a sliding window, so no prefix is cached")
-    return given_up
+        yield "scrub is off: a freed page keeps its bytes until it is overwritten"
+    elif not pools.known:
+        yield f"{pools.name} cannot be scrubbed: a freed page keeps its bytes until it is overwritten"
+    if pools.only_windows and pools.caches_prefixes:
+        yield "every layer has a sliding window, so no prefix is cached"
 
 
-def only_windows(params: HasAllocator) -> bool:
-    """Whether every layer has a sliding window.
+def _against_flags(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
+    def passed(names: list[str]) -> str:
+        return f"{launch.describe(names)}, on {pools.name}"
 
-    SGLang caches such a model's prefixes in a tree of another class, which knows nothing of shares.
-    """
-    return isinstance(params.token_to_kv_pool_allocator, PureSWATokenToKVPoolAllocator)
-
-
-def _refusals(ctx: _Context, policy: Policy, setting: features.Settings) -> Iterator[str]:
-    """What is refused even with `check_pages = false`."""
-    allocator = ctx.params.token_to_kv_pool_allocator
-    hybrid = ctx.is_hybrid_swa or ctx.is_hybrid_ssm
-    speculates = setting("speculative_algorithm") is not None
-    if policy.public_prefixes and (ctx.disable_radix_cache or hybrid or speculates):
-        yield "public_prefixes, which need the radix cache, one KV pool and no speculative decoding"
-    if policy.guard.check_bytes and hybrid:
-        yield "`check_bytes = true` under [guard], which covers neither sliding-window pools nor Mamba states"
-    if speculates and (hybrid or not layouts.draft_pools(allocator)):
-        yield "--speculative-algorithm, which needs a target and a draft with one KV pool each"
-    moves_kv = ctx.enable_hierarchical_cache or setting("disaggregation_mode") not in (None, "null")
-    if moves_kv and not layouts.is_plain(allocator):
-        yield "HiCache and disaggregation, which it guards only for plain MHA and MLA pools"
-    backends = {setting(f"{phase}attention_backend") for phase in ("", "prefill_", "decode_")}
-    if ctx.is_hybrid_swa and not only_windows(ctx.params) and "torch_native" in backends:
-        yield (
-            "--attention-backend torch_native, which reads the sliding-window pool at the other pool's "
-            "slots, and so reads other requests' KV. Pass --disable-hybrid-swa-memory or another backend"
+    if launch.value("speculative_algorithm") is not None and (pools.hybrid or not pools.has_draft):
+        yield Obstacle(
+            "Speculation on this model",
+            passed(["speculative_algorithm"]),
+            "it needs a target and a draft with one KV pool each",
+            "Serve this model without speculation",
+            Cause.UNTESTED,
+        )
+    movers = ["enable_hierarchical_cache"] * bool(launch.value("enable_hierarchical_cache"))
+    movers += ["disaggregation_mode"] * (launch.value("disaggregation_mode") not in (None, "null"))
+    if movers and not pools.plain:
+        yield Obstacle(
+            "HiCache or disaggregation on this model",
+            passed(movers),
+            "kvguard guards them only for plain MHA and MLA pools",
+            "Serve this model without them",
+            Cause.UNTESTED,
+        )
+    native = [name for name in _BACKENDS if launch.value(name) == "torch_native"]
+    if native and pools.windows and not pools.only_windows:
+        yield Obstacle(
+            "torch_native with sliding windows",
+            passed(native),
+            "it reads the sliding-window pool at the other pool's slots, and so reads other requests' KV",
+            "Pass --disable-hybrid-swa-memory or another attention backend",
+        )
+    fused = [name for name in _BACKENDS if launch.value(name) == BACKEND]
+    if fused and (not pools.plain or pools.encoder_decoder):
+        yield Obstacle(
+            "Fused attention on this model",
+            passed(fused),
+            "its kernels serve only plain MHA and MLA pools, without cross attention",
+            "Use another attention backend. The gate still checks pages once a step",
+            Cause.SETTING,
         )
 
 
-def _obstacle(ctx: _Context, setting: features.Settings) -> str | None:
-    """Name what keeps the gate from seeing all that a step reads."""
-    params = ctx.params
-    if layouts.page_buffers(params.token_to_kv_pool_allocator) is None:
-        return "this model's KV pool"
-    if ctx.model_config.is_encoder_decoder:
-        return "an encoder-decoder model"
-    if only_windows(params):
-        return "a model whose layers all have a sliding window"
-    if ctx.is_hybrid_swa and ctx.is_hybrid_ssm:
-        return "a model with both sliding windows and Mamba states"
-    if (ctx.is_hybrid_swa or ctx.is_hybrid_ssm) and versions.IS_1_0:
-        return f"a hybrid model on SGLang {versions.VERSION}"
-    if ctx.is_hybrid_swa and (params.decoder_swa_bounded_replay or not params.swa_gates_prefix_match):
-        return "a model that computes evicted windows again"
-    if ctx.is_hybrid_ssm and params.req_to_token_pool.enable_mamba_extra_buffer_lazy:
-        return "Mamba states under --mamba-radix-cache-strategy extra_buffer_lazy"
-    if ctx.is_hybrid_ssm and params.req_to_token_pool.mamba_ckpt_pool is not None:
-        return "Mamba checkpoints in INT8"
+def _against_policy(pools: Pools, launch: Launch, policy: Policy) -> Iterator[Obstacle]:
+    speculates = launch.value("speculative_algorithm") is not None
+    if policy.public_prefixes and (not pools.caches_prefixes or pools.hybrid or speculates):
+        yield Obstacle(
+            "Public prefixes",
+            "public_prefixes in the policy",
+            "they need the radix cache, one KV pool and no speculative decoding",
+            "Give this server a policy without them",
+            Cause.SETTING,
+        )
+    if policy.guard.check_bytes and pools.hybrid:
+        yield Obstacle(
+            "Byte checks on a hybrid",
+            f"`check_bytes = true` under [guard], on {pools.name}",
+            "it covers neither sliding-window pools nor Mamba states",
+            "Give this server a policy without it",
+            Cause.SETTING,
+        )
+    if pools.hybrid and any(share.reserved_tokens for share in policy.shares.values()):
+        yield Obstacle(
+            "Reservations on a hybrid",
+            f"reserved_tokens in the policy, on {pools.name}",
+            "they cannot be kept, since a hybrid's second pool evicts on its own",
+            "Give this server a policy without them",
+            Cause.SETTING,
+        )
+
+
+def _untagged(pools: Pools) -> tuple[str, str] | None:
+    """Name what keeps the gate from seeing all that a step reads, and the remedy."""
+    if not pools.known:
+        return "a pool of this kind, which none of its tests has run", f"{_OTHER_MODEL}, in BF16 or FP8 pages"
+    if pools.encoder_decoder:
+        return "an encoder-decoder model", _OTHER_MODEL
+    if pools.only_windows:
+        return "a model whose layers all have a sliding window", _ONE_POOL
+    if pools.windows and pools.states:
+        return "a model with both sliding windows and Mamba states", _ONE_POOL
+    if pools.hybrid and versions.IS_1_0:
+        return (
+            f"a hybrid model on SGLang {versions.VERSION}",
+            _ONE_POOL if pools.windows else "Use SGLang 0.5",
+        )
+    if pools.replays_windows:
+        return "a model that computes evicted windows again", _ONE_POOL
+    if pools.lazy_states:
+        return "Mamba states under extra_buffer_lazy", "Pass another --mamba-radix-cache-strategy"
+    if pools.int8_states:
+        return "Mamba checkpoints in INT8", "Remove --enable-int8-mamba-checkpoint"
     return None
