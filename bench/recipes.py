@@ -144,7 +144,7 @@ def main() -> None:
     parser.add_argument(
         "--fetch",
         action="store_true",
-        help="use each model's own config.json if Hugging Face has it; --trust-remote-code then runs its code",
+        help="use each model's config.json from Hugging Face; --trust-remote-code then runs its code",
     )
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "out" / "recipes.json")
     options = parser.parse_args()

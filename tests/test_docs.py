@@ -1,6 +1,7 @@
 """What the docs name exists, and the README's commands work as they are written."""
 
 import ast
+import itertools
 import os
 import re
 import shlex
@@ -62,8 +63,9 @@ def test_every_guarantee_names_a_function_and_a_test_that_exist():
     assert not is_defined("sglang/hooks.py::verify_nothing")
 
 
-def test_the_tests_that_show_sglangs_faults_exist():
-    cited = re.findall(r"`(\S+\.py::\S+)`", (ROOT / "SECURITY.md").read_text())
+def test_the_tests_that_show_sglangs_faults_or_a_features_level_exist():
+    text = (ROOT / "SECURITY.md").read_text() + (ROOT / "docs/support.md").read_text()
+    cited = re.findall(r"`(\S+\.py::\S+)`", text)
     assert cited and [reference for reference in cited if not is_defined(reference)] == []
 
 
@@ -83,7 +85,8 @@ def test_links_lead_somewhere_and_commands_have_their_options(page):
             while hasattr(command, "commands"):
                 command = command.commands[words.pop(0)]
             known = {option for parameter in command.params for option in parameter.opts}
-            assert {word for word in words if word.startswith("--")} <= known, line
+            ours = itertools.takewhile("--".__ne__, words)
+            assert {word for word in ours if word.startswith("--")} <= known, line
 
 
 @pytest.mark.long

@@ -90,6 +90,10 @@ def test_the_owner_hits_a_neighbour_does_not_and_tokens_are_stocks(site):
         assert answers[0]["meta_info"]["spec_verify_ct"]
 
 
+def test_the_pool_is_the_one_that_was_predicted(site):
+    assert "the KV pool is as predicted" in site.server.log()
+
+
 def test_eviction_raises_no_false_alarm_and_leaves_no_residue(site):
     prompts = [prompt(1, LENGTH)[: seed % 2 * 66] + prompt(seed, 90) for seed in range(10, 16)]
     keys = itertools.cycle([site.acme, site.acme, site.globex])
@@ -149,3 +153,4 @@ def test_without_page_checks_a_hybrid_keeps_namespaces_apart_and_says_what_is_gi
         assert [answer["meta_info"]["cached_tokens"] for answer in answers] == [0, 39, 0]
         (given_up,) = server.get("/kvguard/status", policy.admin_key).json()["given_up"]
         assert "check_pages is off" in given_up and given_up in server.log()
+        assert "the KV pool is as predicted" in server.log()

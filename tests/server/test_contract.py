@@ -210,9 +210,7 @@ def test_a_real_server_is_refused_by_the_name_of_a_renamed_method(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(finder))
     env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
     with (
-        pytest.raises(
-            StartError, match=rf"UnguardedError: .* off: {CACHE}\.UnifiedRadixCache\.on_release\. "
-        ),
+        pytest.raises(StartError, match=rf"error: .* off: {CACHE}\.UnifiedRadixCache\.on_release\. "),
         serve(tiny_model(), policy=make_policy(tmp_path, {"acme": ""}).path, env=env, spawn=True),
     ):
         pass

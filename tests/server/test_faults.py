@@ -92,6 +92,10 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "when"), CASES)
+def test_the_pool_is_the_one_that_was_predicted(site):
+    assert "the KV pool is as predicted" in site.server.log()
+
+
 def test_a_fault_ends_its_request_and_nothing_else(site, name, when):
     server, step, salt = site.server, STEPS[when], next(salts)
     fault = fault_for(site, name, step)

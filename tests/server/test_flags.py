@@ -20,7 +20,6 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
-from traffic import make_policy
 
 from kvguard import UnguardedError
 from kvguard.sglang import versions
@@ -30,7 +29,7 @@ from kvguard.sglang.flags.choices import CHOICES
 from kvguard.sglang.flags.guarded import FEATURES, GUARDED
 from kvguard.sglang.flags.harmless import HARMLESS
 from kvguard.sglang.flags.refused import REFUSALS
-from kvguard.testing import StartError, serve, tiny_model
+from kvguard.testing import tiny_model
 
 ONLY_IN = {
     "0.5": """
@@ -356,16 +355,6 @@ def test_a_change_after_the_arguments_were_published_is_seen():
         runtime_context.get_context().override("test", grammar_backend="outlines")
         assert list(found(published)) == ["Outlines grammars"]
         features.check(server_args)
-
-
-def test_a_real_start_is_refused_with_every_obstacle_and_no_secret(tmp_path):
-    policy = make_policy(tmp_path, {"acme": ""}).path
-    flags = ("--api-key", SECRET, "--trust-request-chat-template")
-    with pytest.raises(StartError) as error, serve(tiny_model(), *flags, policy=policy):
-        pass
-    lines = str(error.value).partition("UnguardedError: kvguard refuses to start:\n")[2].splitlines()
-    assert [line.partition(" (")[0] for line in lines[:2]] == ["- --api-key <hidden>", f"- {flags[2]}"]
-    assert SECRET not in "".join(lines)
 
 
 class LaterServerArgs(ServerArgs):

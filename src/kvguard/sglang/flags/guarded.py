@@ -79,7 +79,7 @@ MODELS: dict[str, str] = {
     "INT4 weights (AWQ)": "real server, with a fault",
     "Vision (Qwen2-VL)": "real server, with images and a fault",
 }
-"""How each kind of model was tested. Only the loaded model shows its kind: see `pools.families`."""
+"""How each kind of model was tested. `pools.kinds` tells a model's kind."""
 
 GUARDED: dict[str, str] = {
     "They shape a step's batch, or the kernel that reads its rows. The gate checks every row first.": """

@@ -112,9 +112,9 @@ REFUSALS: tuple[Refusal, ...] = (
     Refusal(
         "Pipeline parallelism",
         above_one("pp_size"),
-        "a stage's verdict does not reach the stage that sends the token",
+        "a stage's verdict does not reach the stage that sends the token. Even without page checks, each "
+        "stage would time patterns and grammars by itself, so one request could put the stages out of step",
         _USE_TP,
-        leaks=False,
     ),
     Refusal(
         "Attention data parallelism",

@@ -6,6 +6,7 @@ from kvguard.sglang.flags.conditions import When, flag_of
 from kvguard.sglang.flags.features import REVIEWED
 from kvguard.sglang.flags.guarded import FEATURES, GUARDED, MODELS
 from kvguard.sglang.flags.harmless import HARMLESS
+from kvguard.sglang.flags.obstacle import Cause
 from kvguard.sglang.flags.refused import REFUSALS, Refusal
 
 _PAGE = """\
@@ -15,9 +16,19 @@ kvguard is tested with SGLang 0.5.23 and 1.0.1, and refuses any other version. T
 `make test-all` with it, then set `KVGUARD_ALLOW_UNTESTED_SGLANG` to its exact number.
 [CONTRIBUTING.md](../CONTRIBUTING.md) says which tests run on each version.
 
-Every test below ran on a CPU, on tiny random models. None ran on a GPU, so none covers the FlashAttention and
-FlashInfer backends, and CUDA graphs ran only on [a simulated device](simulated-cuda.md). [Disaggregation](disaggregation.md) and [HiCache](hicache.md) have
-pages of their own.
+Every test below ran on a CPU, on tiny random models. None ran on a GPU, so none covers the FlashAttention
+and FlashInfer backends, and CUDA graphs ran only on [a simulated device](simulated-cuda.md).
+[Disaggregation](disaggregation.md) and [HiCache](hicache.md) have pages of their own.
+
+## Levels
+
+[`kvguard check -- FLAGS`](cli.md#checking-a-launch) tells a launch's level, with no GPU and no weights.
+
+| Level | Meaning |
+|---|---|
+| guarded | Pages are checked, and every guarantee holds that the policy has not switched off. |
+| namespaces only | It needs or has `check_pages = false`. Bookkeeping faults go unnoticed (G3, G4). |
+| refused | It does not start. |
 
 ## Models
 
@@ -25,10 +36,12 @@ pages of their own.
 |---|---|
 {models}
 
-A model with any other KV pool does not start, unless the policy has `check_pages = false`. Namespaces then
-stay apart, but bookkeeping faults go unnoticed and an unknown pool is not scrubbed. The log and `given_up`
-in the status say so. Hybrids cannot have reservations or `check_bytes`. Public prefixes cannot be used with hybrids
-or EAGLE.
+Any other model gets namespaces only. So do hybrids on SGLang 1.0, encoder-decoder models, and KV types with
+block scales. A pool that kvguard does not know, such as DeepSeek V4's or MiniMax M3's, is not scrubbed
+either, and no test has run one. The log and `given_up` in the status say what is given up.
+
+Hybrids cannot have reservations, `check_bytes` or speculation. Public prefixes cannot be used with hybrids,
+speculation or disaggregation. HiCache, disaggregation and fused attention need a plain MHA or MLA pool.
 
 ## Guarded
 
@@ -41,8 +54,12 @@ or EAGLE.
 The error has a line for each obstacle: what you passed, the feature, the reason and the remedy. If SGLang
 derived the setting from another flag or from the model, the line says so.
 
-| Feature | Flag | Why | Remedy |
-|---|---|---|---|
+An *unsafe* feature would leak, or break another guarantee, whether pages are checked or not. Of an
+*untested* one kvguard cannot check the pages, and no test with a real server shows yet that namespaces stay
+apart. Both are refused under any policy. A row that names such a test gets namespaces only.
+
+| Feature | Flag | Why | Cause | Remedy |
+|---|---|---|---|---|
 {refusals}
 
 ## How flags are classified
@@ -99,7 +116,10 @@ def _flags(conditions: tuple[When, ...]) -> str:
 def _row(refusal: Refusal) -> str:
     flags = _flags(refusal.when) + (f"; with {_flags(refusal.only_with)}" if refusal.only_with else "")
     remedy = re.sub(r"--[\w-]+", r"`\g<0>`", refusal.remedy)
-    return f"| {refusal.name} | {flags} | {refusal.why} | {remedy} |"
+    cause = (
+        f"namespaces only: `{refusal.namespaces_test}`" if refusal.cause is Cause.UNCHECKED else refusal.cause
+    )
+    return f"| {refusal.name} | {flags} | {refusal.why} | {cause} | {remedy} |"
 
 
 def _groups(groups: dict[str, str]) -> str:

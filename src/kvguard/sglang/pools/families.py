@@ -3,6 +3,7 @@
 The rules are applied twice: to the pools that are predicted before the start, and to the real ones.
 """
 
+import logging
 from collections.abc import Iterator
 
 from kvguard.policy import Policy
@@ -13,6 +14,8 @@ from kvguard.sglang.names import BACKEND
 from kvguard.sglang.pools import kinds
 from kvguard.sglang.pools.kinds import Pools
 
+logger = logging.getLogger(__name__)
+
 _BACKENDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 _ONE_POOL = "Pass --disable-hybrid-swa-memory, with which all layers share one pool"
 _OTHER_MODEL = "Serve a kind of model that docs/support.md lists"
@@ -20,7 +23,11 @@ _OTHER_MODEL = "Serve a kind of model that docs/support.md lists"
 
 def check_model(ctx: kinds.Context, policy: Policy) -> list[str]:
     """Check the real pools. Raise UnguardedError, or return a sentence for each thing that is given up."""
-    pools = kinds.seen(ctx)
+    pools, predicted = kinds.seen(ctx), kinds.predicted(ctx.server_args)
+    if pools == predicted:
+        logger.info("kvguard: the KV pool is as predicted: %s", predicted.name)
+    else:
+        logger.warning("kvguard: the KV pool is %s, but `kvguard check` predicts %s", pools, predicted)
     refuse(in_the_way(obstacles(pools, Launch(ctx.server_args), policy), policy.guard.check_pages))
     return list(given_up(pools, policy))
 

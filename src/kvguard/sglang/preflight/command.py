@@ -45,7 +45,7 @@ def prepare() -> list[Obstacle]:
 
 
 def judge_command(flags: Sequence[str], policy: Policy, gpu: str | None) -> Report:
-    """Judge it as on a GPU of `hardware.GPUS`, or else on this machine. The environment counts as it is now."""
+    """Judge it, with the present environment, as on one of `hardware.GPUS` or else on this machine."""
     with (
         contextlib.nullcontext() if gpu is None else gpus.as_on(gpu),
         mock.patch.dict("os.environ"),  # SGLang's resolution sets variables
