@@ -59,6 +59,10 @@ def site(request, tmp_path_factory):
         )
 
 
+def test_the_pool_is_the_one_that_was_predicted(site):
+    assert "the KV pool is as predicted" in site.server.log()
+
+
 def fault_for(site, name, step):
     """Position 3 is in the cached prefix, which the tree holds."""
     last = step == STEPS["last"]
@@ -92,10 +96,6 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "when"), CASES)
-def test_the_pool_is_the_one_that_was_predicted(site):
-    assert "the KV pool is as predicted" in site.server.log()
-
-
 def test_a_fault_ends_its_request_and_nothing_else(site, name, when):
     server, step, salt = site.server, STEPS[when], next(salts)
     fault = fault_for(site, name, step)
