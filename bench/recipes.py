@@ -38,6 +38,7 @@ _GQA = {
 _MLA = _GQA | {"num_attention_heads": 128, "num_key_value_heads": 128, "num_nextn_predict_layers": 1}
 _INDEXER = {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64}
 _LAYERS = {"layer_types": ["sliding_attention", "full_attention"] * 4, "sliding_window": 128}
+_COMPRESSED = {"compress_ratios": [4, 128] * 4, "sliding_window": 128, "head_dim": 512}
 _SPARSE = {"sparse_attention_config": {"sparse_attention_freq": [0, 1] * 4, "sparse_block_size": 128}}
 
 
@@ -51,7 +52,7 @@ STAND_INS = {
     "dsa": _config("glm_moe_dsa", "GlmMoeDsaForCausalLM", _MLA | _INDEXER),
     "swa": _config("gpt_oss", "GptOssForCausalLM", _GQA | _LAYERS),
     "mamba": _config("qwen3_next", "Qwen3NextForCausalLM", _GQA | {"full_attention_interval": 4}),
-    "dsv4": _config("deepseek_v4", "DeepseekV4ForCausalLM", _MLA | {"compress_ratios": [4, 128] * 4}),
+    "dsv4": _config("deepseek_v4", "DeepseekV4ForCausalLM", _MLA | _INDEXER | _COMPRESSED),
     "minimax_sparse": _config("minimax_m2", "MiniMaxM3SparseForCausalLM", _GQA | _SPARSE),
 }
 """For each kind of pool, the configuration of a made-up model that has it."""

@@ -13,7 +13,7 @@ from unittest import mock
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
-from kvguard.errors import UnguardedError
+from kvguard.errors import UnguardedError, type_and_place
 from kvguard.policy import Policy
 from kvguard.policy.reading import redact
 from kvguard.serving.text import shorten
@@ -142,7 +142,9 @@ def _without_values(message: str, group: Sequence[str]) -> str:
 
 
 def _objection(error: Exception) -> Obstacle:
-    return _sglangs("this launch", f"{type(error).__name__}: {error}")
+    return _sglangs(
+        "this launch", f"{type(error).__name__}: {error}" if str(error) else type_and_place(error)
+    )
 
 
 def _sglangs(passed: str, message: str) -> Obstacle:

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from sglang.srt import platforms, runtime_context
+from sglang.srt.arg_groups import validation_hook
 from sglang.srt.platforms.cuda import CudaSRTPlatform
 
 from kvguard.sglang.preflight.hardware import GPUS
@@ -45,6 +46,7 @@ def as_on(gpu: str) -> Iterator[None]:
     with (
         runtime_context.override_platform(**facts, device_sm=sm, device_capability=capability),
         mock.patch.object(torch.cuda, "get_device_capability", lambda *_, **__: capability),
+        mock.patch.object(validation_hook, "validate_ib_devices", lambda devices: devices),
     ):
         _swap(swaps)
         try:
