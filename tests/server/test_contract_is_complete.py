@@ -19,7 +19,7 @@ NOT_SGLANGS = (
     *("route.dependant", "field._type_adapter", "adapter.validator", "request._json"),  # FastAPI's
     *("error.loc", "error.msg", "formatter.use_colors"),  # pydantic's and uvicorn's
     "parser._actions",  # argparse's
-    *("_server_args.*", "_defaults.*", "envs.radix_cache_backend"),  # server arguments, which `flags` lists
+    *("_server_args.*", "_defaults.*", "envs.[a-z]*"),  # server arguments, which `flags` lists
 )
 """What looks like a name of SGLang's to the scanner, as patterns of `object.name`."""
 

@@ -1,8 +1,10 @@
 """A launch is judged from its flags, its policy and its model's configuration, as the start judges it."""
 
 import dataclasses
+import inspect
 import json
 import os
+import re
 import runpy
 import shlex
 import sys
@@ -21,7 +23,8 @@ from kvguard.sglang import start, versions
 from kvguard.sglang.attention import registration
 from kvguard.sglang.flags import features, support
 from kvguard.sglang.flags.obstacle import Level
-from kvguard.sglang.preflight import command, gpus
+from kvguard.sglang.pools import families, kinds
+from kvguard.sglang.preflight import command, gpus, settings
 from kvguard.testing import StartError, serve, tiny_model
 
 BENCH = runpy.run_path(str(Path(__file__).parents[2] / "bench/recipes.py"))
@@ -80,6 +83,13 @@ def test_the_configuration_tells_the_pool_and_the_level(judge, model, line, pool
     assert all("check_pages = false" in str(obstacle) for obstacle in checked.obstacles)
     assert (unchecked.level, unchecked.obstacles) == (Level.NAMESPACES_ONLY, [])
     assert "check_pages is off" in unchecked.given_up[0]
+
+
+def test_every_argument_that_the_rules_read_is_sglangs():
+    """A misspelt one would read as switched off."""
+    source = "".join(map(inspect.getsource, (families, kinds, settings)))
+    names = {*re.findall(r'(?:value|setting)\("(\w+)"', source), *families._BACKENDS, *settings._NOT_FUSED}
+    assert "kv_cache_dtype" in names and names <= set(ServerArgs.__struct_fields__)
 
 
 def test_what_the_flags_the_model_and_the_policy_hold_against_it_is_listed_at_once(judge):
@@ -207,10 +217,11 @@ def test_a_refused_start_prints_the_commands_list_before_any_weights_load(check,
     with pytest.raises(StartError, match="exited with 2") as error, serve(model, *flags, policy=policy):
         pass
     before, _, listed = str(error.value).partition("error: kvguard refuses to start:\n")
-    assert "Traceback" not in before and "Load weight" not in before and SECRET not in listed
+    assert "Traceback" not in before + listed and "Load weight" not in before and SECRET not in listed
     assert all(name in listed for name in ("<hidden>", "(Ray)", "(torch_native with", "(Reservations on"))
     code, out, _ = check(policy, "--", model, "--device", "cpu", *flags)
-    assert (code, out.partition("kvguard refuses to start:\n")[2]) == (2, listed)
+    obstacles = [line for line in listed.splitlines() if line.startswith("- ")]
+    assert (code, out.partition("kvguard refuses to start:\n")[2].splitlines()) == (2, obstacles)
 
 
 def test_an_engines_arguments_are_refused_with_an_exception(tmp_path, monkeypatch):

@@ -191,7 +191,8 @@ _SCHEDULER = (
     Owner(
         "environ:Envs", reads="SGLANG_LOG_REQUEST_HEADERS SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE"
     ),
-    Owner("entrypoints.engine", mentions="check_server_args"),
+    Owner("entrypoints.engine", mentions="resolve_once check_server_args"),
+    Owner("runtime_context", reads="_PLATFORM_PROBES"),
     Owner(
         "managers.scheduler:Scheduler",
         hooks="""__init__ init_model_worker init_disaggregation process_input_requests handle_generate_request
