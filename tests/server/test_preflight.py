@@ -1,6 +1,7 @@
 """A launch is judged from its flags, its policy and its model's configuration, as the start judges it."""
 
 import dataclasses
+import importlib
 import inspect
 import json
 import os
@@ -14,7 +15,6 @@ from unittest import mock
 import pytest
 from sglang.srt import platforms
 from sglang.srt.server_args import ServerArgs
-from sglang.srt.utils import common
 from traffic import make_policy
 
 from kvguard import UnguardedError, cli
@@ -115,11 +115,12 @@ def test_defaults_are_those_of_the_gpu_and_the_machine_is_left_as_it_was(judge):
     """Only from Hopper on does SGLang serve EmbeddingGemma without a KV pool."""
     model = {"model_type": "gemma3_text", "architectures": ["Gemma3TextModel"], "num_hidden_layers": 2}
     model |= {"use_bidirectional_attention": True}
-    before = platforms.current_platform, common.get_device_sm, dict(os.environ)
+    probes = importlib.import_module(gpus._PROBES)
+    before = platforms.current_platform, probes.get_device_sm, dict(os.environ)
     assert "Embeddings without a KV pool" in named(judge(model=model))
     older = judge(model=model, gpu="a100")
     assert older.pool and "Embeddings without a KV pool" not in named(older)
-    assert (platforms.current_platform, common.get_device_sm, dict(os.environ)) == before
+    assert (platforms.current_platform, probes.get_device_sm, dict(os.environ)) == before
     for gpu, backend in (("h100", "fa3"), ("b200", "trtllm_mla")):
         with gpus.as_on(gpu), mock.patch.dict(os.environ):
             server_args = ServerArgs(model_path=str(tiny_model("mla")), dtype="bfloat16")

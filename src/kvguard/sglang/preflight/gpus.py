@@ -1,6 +1,7 @@
 """Makes SGLang resolve its arguments as on a given GPU, whatever this machine has. No kernel can run."""
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Iterator, Mapping
 from unittest import mock
@@ -11,8 +12,10 @@ from sglang.srt.arg_groups import validation_hook
 from sglang.srt.platforms.cuda import CudaSRTPlatform
 
 from kvguard.sglang.preflight.hardware import GPUS
+from kvguard.sglang.versions import IS_1_0
 
 _DRIVER = (580,)
+_PROBES = "sglang.srt.utils.device" if IS_1_0 else "sglang.srt.utils.common"
 
 
 @contextlib.contextmanager
@@ -40,8 +43,8 @@ def as_on(gpu: str) -> Iterator[None]:
         "is_sm90_supported": lambda *_: hopper,
         "is_sm100_supported": lambda *_: blackwell,
     }
-    common = vars(sys.modules["sglang.srt.utils.common"])
-    swaps: dict[str, tuple[object, object]] = {name: (common[name], probe) for name, probe in probes.items()}
+    home = vars(importlib.import_module(_PROBES))
+    swaps: dict[str, tuple[object, object]] = {name: (home[name], probe) for name, probe in probes.items()}
     swaps["current_platform"] = swaps["_current_platform"] = (platforms.current_platform, CudaSRTPlatform())
     with (
         runtime_context.override_platform(**facts, device_sm=sm, device_capability=capability),
