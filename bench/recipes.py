@@ -39,6 +39,7 @@ _MLA = _GQA | {"num_attention_heads": 128, "num_key_value_heads": 128, "num_next
 _INDEXER = {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64}
 _LAYERS = {"layer_types": ["sliding_attention", "full_attention"] * 4, "sliding_window": 128}
 _COMPRESSED = {"compress_ratios": [4, 128] * 4, "sliding_window": 128, "head_dim": 512}
+_COMPRESSED |= {"dspark_block_size": 5, "dspark_markov_rank": 256, "dspark_target_layer_ids": [5, 6, 7]}
 _SPARSE = {"sparse_attention_config": {"sparse_attention_freq": [0, 1] * 4, "sparse_block_size": 128}}
 
 
@@ -68,6 +69,19 @@ _CLUSTER = {
 """What Kubernetes would put in place of `$(NAME)`, for two nodes of eight GPUs."""
 _OPERATOR = {"KVGUARD_PREFILL_SERVERS": "127.0.0.1:8998"}
 """What kvguard needs of anyone who disaggregates, beside a policy."""
+
+_SUCCESSORS = {
+    "--cuda-graph-bs": "--cuda-graph-bs-decode",
+    "--cuda-graph-max-bs": "--cuda-graph-max-bs-decode",
+    "--disable-cuda-graph": "--cuda-graph-backend-decode disabled --cuda-graph-backend-prefill disabled",
+    "--disable-fast-image-processor": "--image-processor-backend pil",
+    "--enable-deepep-moe": "--moe-a2a-backend deepep",
+    "--enable-dp-attention": "",  # and --attn-dp-size takes the place of `_DP_FLAGS`
+    "--enable-flashinfer-allreduce-fusion": "--flashinfer-allreduce-fusion-backend auto",
+    "--prefill-round-robin-balance": "",
+}
+"""Where the installed SGLang no longer takes one of these, the command is judged again with its successor."""
+_DP_FLAGS = ("--dp", "--dp-size", "--data-parallel-size")
 
 
 def read(path: Path) -> list[dict[str, Any]]:
@@ -111,31 +125,37 @@ def judge(recipe: dict[str, Any], policy: Policy, scratch: Path, fetch: bool) ->
         flags += [_DRAFT_FLAGS[0], folder_with(_DRAFT, scratch)] if draft else []
     gpu = next((word for word in recipe["name"].split() if word in GPUS), "h100")
     with mock.patch.dict(os.environ, _OPERATOR | recipe["env"]):
-        report = judge_command([*flags, *GUARD_FLAGS], policy, gpu)
-    ours = [obstacle for obstacle in report.obstacles if obstacle.cause is not Cause.SGLANG]
+        published = report = judge_command([*flags, *GUARD_FLAGS], policy, gpu)
+        rejected = {obstacle.passed for obstacle in published.obstacles if obstacle.cause is Cause.SGLANG}
+        if outdated := sorted(rejected & _SUCCESSORS.keys()):
+            report = judge_command([*updated(flags, outdated), *GUARD_FLAGS], policy, gpu)
     return {
         "name": recipe["name"],
         "gpu": gpu,
         "config": "its own config.json" if is_real else f"a stand-in for pool `{recipe['pool']}`",
+        "level_as_published": published.level,
+        "updated": outdated,
         "level": report.level,
-        # Without the model's pool, a lack of obstacles says nothing.
-        "level_but_for_sglang": dataclasses.replace(report, obstacles=ours).level if report.pool else None,
-        "obstacles": [
-            dataclasses.asdict(obstacle) | {"line": str(obstacle)} for obstacle in report.obstacles
-        ],
+        "obstacles": [dataclasses.asdict(found) | {"line": str(found)} for found in report.obstacles],
     }
 
 
+def updated(flags: list[str], outdated: list[str]) -> list[str]:
+    if "--enable-dp-attention" in outdated:
+        flags = ["--attn-dp-size" if flag in _DP_FLAGS else flag for flag in flags]
+    return [word for flag in flags for word in (_SUCCESSORS[flag].split() if flag in outdated else [flag])]
+
+
 def totals(rows: list[dict[str, Any]]) -> dict[str, dict[str, int]]:
-    rejected = [row for row in rows if any(o["cause"] is Cause.SGLANG for o in row["obstacles"])]
+    def levels(key: str) -> dict[str, int]:
+        return {level: sum(row[key] is level for row in rows) for level in Level}
+
     causes = (name for row in rows for name in {f"{o['feature']} ({o['cause']})" for o in row["obstacles"]})
     return {
-        "level": {level: sum(row["level"] is level for row in rows) for level in Level},
-        "of those that SGLang itself rejects, kvguard's level for the rest of the command": Counter(
-            row["level_but_for_sglang"] or "not known" for row in rejected
-        ),
+        "level, as published": levels("level_as_published"),
+        f"level, with outdated flags replaced in {sum(bool(r['updated']) for r in rows)}": levels("level"),
         "model": Counter(row["config"].partition(" for pool")[0] for row in rows),
-        "commands with each obstacle": dict(Counter(causes).most_common()),
+        "commands with each obstacle, after that": dict(Counter(causes).most_common()),
     }
 
 
@@ -164,6 +184,8 @@ def main() -> None:
         for recipe in recipes:
             rows.append(row := judge(recipe, policy, Path(scratch), options.fetch))
             print(f"{row['level']:16}{row['name']} (as on {row['gpu']}, with {row['config']})")
+            if row["updated"]:
+                print(f"    after replacing {', '.join(row['updated'])}, which this SGLang rejects")
             for obstacle in row["obstacles"]:
                 print(f"    - {obstacle['line']}")
     print(f"\n{len(rows)} commands on SGLang {VERSION}")

@@ -259,7 +259,7 @@ def test_the_benchmark_counts_each_commands_level(tmp_path):
         ("mla", "--tp $(PARALLELISM_SIZE) --nnodes $(LWS_GROUP_SIZE) --disaggregation-mode decode", {}),
         ("dsv4", "", {}),
         ("mha", "", {"SGLANG_LOG_REQUEST_HEADERS": "authorization"}),
-        ("mha", "--gone", {}),
+        ("mha", "--cuda-graph-max-bs 8", {}),
     ]
     rows = [
         BENCH["judge"](
@@ -269,7 +269,7 @@ def test_the_benchmark_counts_each_commands_level(tmp_path):
         )
         for pool, line, env in recipes
     ]
-    assert [row["level"] for row in rows] == ["guarded", "namespaces only", "refused", "refused"]
-    levels, but_for_sglang, *_ = BENCH["totals"](rows).values()
-    assert (list(levels.values()), but_for_sglang) == ([1, 1, 2], {"guarded": 1})
+    assert [row["level"] for row in rows] == ["guarded", "namespaces only", "refused", "guarded"]
+    published, updated, *_ = BENCH["totals"](rows).values()
+    assert (list(published.values()), list(updated.values())) == ([1, 1, 2], [2, 1, 1])
     assert (rows[0]["gpu"], rows[0]["config"]) == ("b200", "a stand-in for pool `mla`")
