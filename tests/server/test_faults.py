@@ -59,6 +59,10 @@ def site(request, tmp_path_factory):
         )
 
 
+def test_the_pool_is_the_one_that_was_predicted(site):
+    assert "the KV pool is as predicted" in site.server.log()
+
+
 def fault_for(site, name, step):
     """Position 3 is in the cached prefix, which the tree holds."""
     last = step == STEPS["last"]

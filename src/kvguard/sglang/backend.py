@@ -26,7 +26,7 @@ from kvguard.policy import Policy
 from kvguard.sglang import versions
 from kvguard.sglang.features import hicache, states, windows
 from kvguard.sglang.flags import features
-from kvguard.sglang.pools import families, layouts
+from kvguard.sglang.pools import families, kinds, layouts
 from kvguard.sglang.pools.allocator import FullPool
 from kvguard.sglang.runtime import Runtime
 from kvguard.sglang.tree import warmup
@@ -94,7 +94,7 @@ def assemble(
     Its cache keeps nothing until it is configured.
     """
     ranks, guard = Ranks(params.tp_cache_group), None
-    params.disable = params.disable or families.only_windows(params)
+    params.disable = params.disable or kinds.only_windows(params)
     if ledger is not None:
         params.component_registry_override = {
             versions.component_key(kind): cls for f in _POOLS for kind, cls in f.COMPONENTS.items()
