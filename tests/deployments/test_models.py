@@ -93,7 +93,11 @@ def site(request, tmp_path_factory):
 
 def flush(site):
     site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
-    eventually(lambda: site.faults.pool()["cached"] == len(PUBLIC) * (site.name in HYBRIDS + SPECULATING))
+    eventually(lambda: cached_tokens(site) == len(PUBLIC) * (site.name in HYBRIDS + SPECULATING))
+
+
+def cached_tokens(site):
+    return site.faults.pool()["cached"] * (2 if site.name == "sliding_window" else 1)
 
 
 def hit(site, key, tokens, **fields):
@@ -121,7 +125,7 @@ def test_eviction_raises_no_false_alarm_and_leaves_no_residue(site):
     keys = itertools.cycle([site.acme, site.acme, site.globex])
     answers = together(*(functools.partial(site.server.generate, next(keys), p, 3) for p in prompts))
     site.stock.learn(prompts, 3)
-    assert all(site.stock.agrees(p, a["output_ids"]) for p, a in zip(prompts, answers, strict=True))
+    assert [at for at, p in enumerate(prompts) if not site.stock.agrees(p, answers[at]["output_ids"])] == []
     assert not events(site.policy, "incident")
     assert site.faults.pool().items() >= WHOLE.items()
     for name in ("acme", "globex"):
@@ -157,7 +161,7 @@ def test_a_hybrid_shares_a_public_prefix_whole_or_not_at_all(site):
     tokens = PUBLIC + prompt(3, 6)
     from_scratch = {"return_logprob": True, "logprob_start_len": 0}
     assert hit(site, site.acme, tokens, **from_scratch) == 0
-    assert site.faults.pool()["cached"] == len(PUBLIC)
+    assert cached_tokens(site) == len(PUBLIC)
     assert [hit(site, key, tokens) for key in (site.acme, site.globex)] == [64, 64]
     assert [hit(site, key, PUBLIC[:40] + prompt(4, 4)) for key in (site.acme, site.globex)] == [0, 0]
     assert not events(site.policy, "incident")
