@@ -30,7 +30,7 @@ test-long: .venv/models .venv/deployments
 
 test-sglang-1: .venv/models $(SGLANG_1)
 	PYTHONPATH=$(abspath $(SGLANG_1)) $(PYTEST) --quick tests/server tests/properties tests/front \
-		tests/deployments/test_hicache_races.py
+		tests/deployments/test_hicache_races.py tests/deployments/test_attention_parallelism.py
 
 # Judges the threat model as it is now by the records of the last `make test-all`.
 citations: .venv/installed

@@ -17,6 +17,7 @@ from kvguard.pages.guard import PageGuard
 from kvguard.pages.streams import Readback
 from kvguard.policy import CacheSettings, Keyring
 from kvguard.sglang import namespaces
+from kvguard.sglang.scopes import FREER, passing
 from kvguard.sglang.tree import radix_cache
 from kvguard_kernels import reference
 from kvguard_kernels.tags import POSITION_BITS
@@ -132,6 +133,19 @@ def test_evicting_a_stale_node_leaves_the_pages_new_holder_alone(policy, page_si
     assert (holder.kvguard.incident, holder.read_wrong, newcomer.kvguard.incident) == (None, False, None)
     assert_whole(harness)
     assert harness.guard.incidents.counts["stray_free"] == 1
+
+
+@pytest.mark.parametrize("has_twins", [False, True])
+def test_a_stray_page_leaves_the_free_list_and_beside_other_ranks_its_length_stays(policy, has_twins):
+    harness = OracleHarness(policy, pool_tokens=48)
+    harness.runtime.pools[0].has_twins = has_twins
+    holder = start(harness, policy.namespace("acme"), PROMPT, checkpoint=False)
+    with passing(FREER, holder.kvguard.claim.serial + 1):
+        harness.allocator.free(harness.row(holder)[:1])
+    listed = harness.allocator.available_size()
+    slots = harness.allocator.alloc(listed - 1)
+    assert not {0, int(harness.row(holder)[0])} & set(slots.tolist())
+    assert harness.allocator.get_all_free_pages().tolist() == [0] * has_twins
 
 
 def test_a_stale_node_does_not_vouch_for_its_reused_page(policy):

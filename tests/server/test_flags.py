@@ -178,6 +178,10 @@ def test_the_docs_are_printed_from_the_tables():
             "--disable-overlap-schedule --chunked-prefill-size -1 --page-size 16 --tp 2",
             ["Paged KV", "Tensor parallelism"],
         ),
+        (
+            "--disable-overlap-schedule --chunked-prefill-size -1 --tp 2 --dp 2 --enable-dp-attention",
+            ["Tensor parallelism", "Attention data parallelism"],
+        ),
     ],
 )
 def test_guarded_features_pass_and_are_named(line, on):
@@ -207,7 +211,18 @@ REFUSED = {
     "Sessions that keep KV": ["--enable-streaming-session", "--enable-session-radix-cache"],
     "KV events": [f"--kv-events-config {SECRET}"],
     "Pipeline parallelism": ["--pp-size 2", "--pipeline-parallel-size 2", "--pp-s 2"],
-    "Attention data parallelism": ["--attn-dp-size 2", "--dwdp-size 2"],
+    "Distributed-weight data parallelism": ["--dwdp-size 2"],
+    "Attention data parallelism with other features": [
+        f"--attn-dp-size 2, with {other}"
+        for other in (
+            EAGLE,
+            "--disaggregation-mode decode",
+            "--enable-hierarchical-cache",
+            "--is-embedding",
+            "--enable-lora",
+            "--enable-return-routed-experts",
+        )
+    ],
     "Context parallelism": ["--dcp-size 2", "--attn-cp-size 2"],
     "Elastic expert parallelism": ["--elastic-ep-backend mooncake"],
     "Other KV layouts": [
@@ -307,8 +322,8 @@ def test_a_users_text_stays_on_one_short_line():
     ("line", "passed"),
     [
         (
-            "--tp 2 --dp 2 --enable-dp-attention",
-            "--enable-dp-attention, from which SGLang derives attn_dp_size=2",
+            "--tp 2 --dp 2 --enable-dp-attention --is-embedding",
+            "--enable-dp-attention, from which SGLang derives attn_dp_size=2, with --is-embedding",
         ),
         (
             f"SGLANG_ADMIN_API_KEY={SECRET}",

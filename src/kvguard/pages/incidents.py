@@ -16,13 +16,16 @@ KINDS = (
 
 
 class Incidents:
-    def __init__(self, mac: Callable[[bytes], bytes], events: EventLog, rank: int, boot: int) -> None:
+    def __init__(
+        self, mac: Callable[[bytes], bytes], events: EventLog, rank: int, boot: int, replica: int = 0
+    ) -> None:
         """`boot` is a random number that all ranks share. `mac` hides the count of incidents in their ids."""
         self.counts: Counter[str] = Counter(dict.fromkeys(KINDS, 0))
         self._mac = mac
         self._events = events
         self._rank = rank
         self._boot = boot
+        self._replica = replica
 
     def open(self, kind: str) -> str:
         """Count an incident and return its id. All ranks call this at the same point, and get the same id."""
@@ -46,4 +49,6 @@ class Incidents:
         position: int | None = None,
     ) -> None:
         fields = {"tenant": tenant, "page_owner": page_owner, "page": page, "position": position}
-        self._events.write("incident", id=incident, kind=kind, **fields, rank=self._rank)
+        self._events.write(
+            "incident", id=incident, kind=kind, **fields, rank=self._rank, replica=self._replica
+        )

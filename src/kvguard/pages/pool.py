@@ -102,6 +102,9 @@ class Pool(abc.ABC):
 class DevicePool(Pool):
     """A pool that forwards read and write."""
 
+    has_twins = False
+    """Whether other ranks have such a pool too, which must have the same number of free pages."""
+
     @abc.abstractmethod
     def check(self, step: Step, spans: torch.Tensor | None, out: torch.Tensor) -> None:
         """Tag the step's new pages, check all that it touches, and point bad slots at page 0. Never waits.
@@ -116,15 +119,23 @@ class DevicePool(Pool):
     def heal(self, serials: Sequence[int], nodes: Sequence[int]) -> None:
         """Also rebuild the free list from the tags, since a stray free may have put a page in use on it."""
         super().heal(serials, nodes)
-        self.set_free_pages((self.ledger.serials() == 0).nonzero()[1:, 0])
+        self.set_free_pages(self.untagged())
         if self.scrubber is not None:
             self.scrubber.scrub(self.ledger.tags.new_zeros(1))  # the failed requests wrote to page 0
+
+    def untagged(self) -> torch.Tensor:
+        """Return the pages that are free in the ledger. Waits for the device."""
+        return (self.ledger.serials() == 0).nonzero()[1:, 0]
 
     def own_pages(self, serial: int, adopted_len: int) -> torch.Tensor:
         """Return the pages that an admission has beyond its prefix, by their tags and not by its row."""
         stamps = self.ledger.tags[:, 1]
         first = serial << POSITION_BITS | adopted_len // self.ledger.page_size
         return ((stamps >= first) & (stamps < (serial + 1) << POSITION_BITS)).nonzero()[:, 0]
+
+    @abc.abstractmethod
+    def available(self) -> int:
+        """Return the room that the engine plans with. Never waits."""
 
     @abc.abstractmethod
     def set_free_pages(self, pages: torch.Tensor) -> None:

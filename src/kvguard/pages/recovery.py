@@ -28,6 +28,31 @@ class Healer:
         if guard.ranks.highest([not sound])[0]:
             guard.suspect()
 
+    def level(self) -> None:
+        """Give all ranks the same number of free pages, or they would evict and admit differently, and hang.
+
+        A fault on one rank can change its number before any check has seen that fault. So this compares them
+        before each batch is planned, at the cost of one all-reduce.
+        """
+        guard = self.guard
+        if guard.ranks.alone:
+            return
+        most = guard.ranks.highest([sign * pool.available() for sign in (1, -1) for pool in guard.pools])
+        if sum(most):  # each pool's highest number less its lowest
+            guard.suspect()
+            self.heal()
+            self._list_fewest()
+
+    def _list_fewest(self) -> bool:
+        """Let each rank list only as many untagged pages as all have. Say whether none has any left over."""
+        ranks, level = self.guard.ranks, True
+        for pool in () if ranks.alone else self.guard.pools:
+            pages = pool.untagged()
+            most, negated_fewest = ranks.highest([len(pages), -len(pages)])
+            pool.set_free_pages(pages[:-negated_fewest])
+            level &= most == -negated_fewest
+        return level
+
     def lost_pages(self, entries: Sequence[Entry]) -> list[bool]:
         """Say for each node whether any of its pages on this rank, in any pool, is no longer its own."""
         return [not all(held) for held in zip(*(p.holds(entries) for p in self.guard.pools), strict=True)]
@@ -78,6 +103,8 @@ class Healer:
         nodes = [entry.node for entry in self.tree.entries()]
         for pool in guard.pools:
             pool.heal(serials, nodes)
+        if not self._list_fewest():  # on some rank a request has lost a page, which its next gate will find
+            return
         self._report(damage, stray=guard.ranks.highest([guard.ledger.take_stray()])[0])
         guard.damage = None
 

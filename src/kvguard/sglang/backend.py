@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
+from sglang.srt.runtime_context import get_parallel
 
 from kvguard.cache.public import PublicPrefixes
 from kvguard.errors import PolicyError
@@ -63,6 +64,7 @@ def create(ctx: Any) -> GuardedRadixCache:
         ),
         hicache.TieredRadixCache if ctx.enable_hierarchical_cache else GuardedRadixCache,
         forward_stream,
+        get_parallel().dp_rank or 0,
     )
     hicache.install(runtime, setting)
     try:
@@ -84,6 +86,7 @@ def assemble(
     build: Callable[[Any, Any], GuardedRadixCache] = lambda params, cache_class: cache_class(params),
     cache_class: type[GuardedRadixCache] = GuardedRadixCache,
     forward_stream: torch.cuda.Stream | None = None,
+    replica: int = 0,
 ) -> Runtime:
     """Put the runtime together. It needs no model, so tests and benchmarks call this too.
 
@@ -95,7 +98,7 @@ def assemble(
         params.component_registry_override = {k: v for f in _POOLS for k, v in f.COMPONENTS.items()}
         boot = ranks.highest([secrets.randbits(63)])[0]
         mac = functools.partial(policy.keyring.mac, "incident")
-        incidents = Incidents(mac, EventLog(policy.event_log), ranks.rank, boot)
+        incidents = Incidents(mac, EventLog(policy.event_log), ranks.rank, boot, replica)
         byte_check = None
         if policy.guard.check_bytes:
             checksums = Checksums(layouts.page_buffers(params.token_to_kv_pool_allocator) or ())

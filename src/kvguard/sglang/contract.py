@@ -149,7 +149,7 @@ _MESSAGES = (
     ),
     Owner(
         "managers.io_struct:TokenizedGenerateReqInput",
-        assigns="cache_salt extra_key routing_key bootstrap_room session_id mm_inputs",
+        assigns="cache_salt extra_key routing_key bootstrap_room session_id mm_inputs routed_dp_rank",
         reads="session_params return_logprob",
     ),
     Owner("managers.io_struct:BaseReq", assigns="rid http_worker_ipc"),
@@ -198,7 +198,7 @@ _SCHEDULER = (
             handle_embedding_request handle_dumper_control open_session close_session _add_request_to_queue
             _abort_on_queued_limit _prefetch_kvcache _should_defer_prefill get_new_batch_prefill
             update_running_batch run_batch process_batch_result send_abort_output on_idle
-            _poll_timeout_aborts""",
+            _poll_timeout_aborts get_next_batch_to_run""",
         assigns="_pending_chunked_abort_req",
         reads="_emits_output_at_grammar_barrier@1.0",
     ),
@@ -229,6 +229,14 @@ _SCHEDULER = (
     Owner(f"{_ADDER}:AddReqResult", reads="NO_TOKEN"),
     Owner("mem_cache.prefill_budget:PrefillBudget", assigns="total_offset@0.5"),
     Owner("managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager", reads="_session"),
+    Owner(
+        "managers.data_parallel_controller:DataParallelController",
+        hooks="send_control_message maybe_external_dp_rank_routing",
+    ),
+    Owner(
+        "managers.scheduler_components.request_receiver:SchedulerRequestReceiver",
+        hooks="_split_work_and_control_reqs",
+    ),
     Owner("session.session_controller:SessionController", hooks="open _close maybe_reap"),
     Owner("session.session_controller:Session", hooks="create_req"),
     Owner("session.session_controller:SessionReqNode", assigns="parent@0.5 children@0.5"),
@@ -583,6 +591,12 @@ CPU_PLATFORM = (
         assigns="causal_conv1d_fn causal_conv1d_fn_triton causal_conv1d_update causal_conv1d_update_triton",
     ),
     Owner("sglang.kernels.ops.speculative.spec_tree", assigns="_is_xpu"),
+    Owner("distributed.parallel_state", assigns="_is_cpu"),
+    Owner("layers.dp_attention", assigns="memcpy_func"),
+    Owner("layers.moe.fused_moe_native", assigns="moe_forward_native"),
+    Owner(
+        "model_executor.forward_batch_info", assigns="_is_cpu", mentions="get_cpu_graph_seq_len_fill_value"
+    ),
     Owner("lora.layers", assigns="torch"),
     Owner("lora.backend.torch_backend", assigns="torch"),
     Owner("managers.scheduler:Scheduler", hooks="init_disaggregation", assigns="enable_overlap@0.5"),

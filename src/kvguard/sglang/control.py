@@ -1,8 +1,8 @@
 """Commands from the HTTP process to the schedulers.
 
 They are sent as SGLang's dumper-control request, because that is the only message with a free-form body and
-reply that reaches every rank of every replica at the same step. Each function returns one reply for each
-replica.
+reply that reaches every replica, and all its ranks at the same step. Each function returns one reply for each
+replica, in their order.
 """
 
 import asyncio
@@ -56,8 +56,7 @@ async def purge(tokenizer_manager: Any, shares: Sequence[str]) -> list[dict[str,
         if not any(replica["running"] or any(replica["left"].values()) for replica in progress):
             break
         await asyncio.sleep(_PURGE_POLL_SECONDS)
-    pairs = zip(*(sorted(r, key=lambda reply: reply["replica"]) for r in (purges, progress)), strict=True)
-    return [_receipt(*pair) for pair in pairs]
+    return [_receipt(*pair) for pair in zip(purges, progress, strict=True)]
 
 
 def _receipt(purged: dict[str, Any], progress: dict[str, Any]) -> dict[str, Any]:
@@ -85,4 +84,5 @@ def _receipt(purged: dict[str, Any], progress: dict[str, Any]) -> dict[str, Any]
 
 async def _ask(tokenizer_manager: Any, **body: Any) -> list[dict[str, Any]]:
     outputs = await tokenizer_manager.dumper_control(DumperControlReqInput(method=METHOD, body=body))
-    return [reply for output in outputs for reply in output.response]
+    replies = [reply for output in outputs for reply in output.response]
+    return sorted(replies, key=lambda reply: reply["replica"])

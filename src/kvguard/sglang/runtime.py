@@ -64,6 +64,7 @@ class Runtime:
 
     def add_pool(self, pool: DevicePool) -> None:
         """From now on the pool is checked at every step, and healed after every fault."""
+        pool.has_twins = not self.ranks.alone
         self.pools.append(pool)
         if self.guard is not None:
             self.guard.pools.append(pool)
@@ -121,6 +122,11 @@ class Runtime:
             self.healer.heal()
         elif self.cache.tree_core.condemned:
             self.cache.sweep()
+
+    def level(self) -> None:
+        """Give all ranks the same number of free pages. Call this just before a batch is planned."""
+        if self.healer is not None:
+            self.healer.level()
 
 
 def runtime_of(holder: HasAllocator) -> Runtime:

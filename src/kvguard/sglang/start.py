@@ -7,6 +7,7 @@ from kvguard.policy import Policy
 from kvguard.sglang import contract, contract_check, cpu, versions
 from kvguard.sglang.features.disaggregation.hooks import HOOKS as DISAGGREGATION_HOOKS
 from kvguard.sglang.features.hicache.hooks import HOOKS as HICACHE_HOOKS
+from kvguard.sglang.features.replicas.hooks import HOOKS as REPLICA_HOOKS
 from kvguard.sglang.features.speculation.hooks import HOOKS as SPECULATION_HOOKS
 from kvguard.sglang.flags import features
 from kvguard.sglang.hooks import Hook, attach, verify
@@ -74,6 +75,7 @@ _ALL: tuple[dict[str, Hook], ...] = (
     MEDIA_HOOKS,
     LOG_HOOKS,
     SESSION_HOOKS,
+    REPLICA_HOOKS,
     HICACHE_HOOKS,
     DISAGGREGATION_HOOKS,
     {

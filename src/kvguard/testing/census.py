@@ -8,11 +8,15 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
 
 def census(
-    tree_cache: Any, held_slots: Iterable[torch.Tensor] = (), draft_pools: Iterable[Any] = ()
+    tree_cache: Any,
+    held_slots: Iterable[torch.Tensor] = (),
+    draft_pools: Iterable[Any] = (),
+    pads: bool = False,
 ) -> dict[str, int]:
     """See `Faults.pool`. `held_slots` are what running requests have beyond the tree.
 
-    A hybrid model's second pool adds to `twice`, `lost` and `residue`, and needs an idle server.
+    A hybrid model's second pool adds to `twice`, `lost` and `residue`, and needs an idle server. If the
+    server `pads` its batches, the padding rows write to page 0, so that is no residue.
     """
     outer = tree_cache.token_to_kv_pool_allocator
     allocator = getattr(outer, "full_attn_allocator", outer)
@@ -20,23 +24,25 @@ def census(
     cached = tree_cache.tree_core.all_values_flatten().long()[::size] // size
     used = torch.cat([cached, *(slots[::size].long() // size for slots in held_slots)])
     free = allocator.get_all_free_pages()
-    counts = [_count(free, used, _pages(allocator, getattr(pool, "full_kv_pool", pool), *draft_pools))]
+    counts = [_count(free, used, _pages(allocator, getattr(pool, "full_kv_pool", pool), *draft_pools), pads)]
     if (windows := getattr(outer, "swa_attn_allocator", allocator)) is not allocator:
         mapped = outer.full_to_swa_index_mapping[_slots(tree_cache, ComponentType.SWA, ComponentType.FULL)]
         pages = _pages(windows, windows.get_kvcache())
-        counts.append(_count(windows.get_all_free_pages(), mapped[::size] // size, pages))
+        counts.append(_count(windows.get_all_free_pages(), mapped[::size] // size, pages, pads))
     if hasattr(pool, "mamba_pool"):
         state, slots = (
             pool.mamba_pool.mamba_cache,
             _slots(tree_cache, ComponentType.MAMBA, ComponentType.MAMBA),
         )
         pages = [layer.flatten(1) for layers in (*state.conv, state.temporal) for layer in layers]
-        counts.append(_count(tree_cache.req_to_token_pool.mamba_allocator.free_slots, slots, pages))
+        counts.append(_count(tree_cache.req_to_token_pool.mamba_allocator.free_slots, slots, pages, pads))
     twice, lost, residue = map(sum, zip(*counts, strict=True))
     return {"free": len(free), "cached": len(cached), "twice": twice, "lost": lost, "residue": residue}
 
 
-def _count(free: torch.Tensor, used: torch.Tensor, buffers: list[torch.Tensor]) -> tuple[int, int, int]:
+def _count(
+    free: torch.Tensor, used: torch.Tensor, buffers: list[torch.Tensor], pads: bool
+) -> tuple[int, int, int]:
     total = len(buffers[0])
     listed = torch.cat([free, used])
     inside = (listed > 0) & (listed < total)
@@ -45,6 +51,7 @@ def _count(free: torch.Tensor, used: torch.Tensor, buffers: list[torch.Tensor]) 
     for buffer in filter(torch.numel, buffers):
         dirty |= buffer.view(torch.uint8).any(1).bool()
     dirty[used[(used > 0) & (used < total)]] = False
+    dirty[0] &= not pads
     return int((mentions > 1).sum() + (~inside).sum()), int((mentions == 0).sum()), int(dirty.sum())
 
 

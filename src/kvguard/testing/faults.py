@@ -27,6 +27,7 @@ FaultKind = Literal[
     "freed_in_use",  # the page is freed, and is the next to be handed out
     "freed_twice",  # the same, twice
     "free_page_freed",  # a page on the free list is freed again
+    "free_pages_lost",  # all free pages vanish from the list
     "kv_indices",  # the Triton backend's own list names `other`'s slot, after the gate has run
     "flipped_bit",  # bit `value` of the position's KV, in the last layer; the tags stay right
     # With HiCache, as the victim's prefix is about to be loaded back from the host:
@@ -53,9 +54,10 @@ class Fault:
     victim: Sequence[int]
     other: Sequence[int] = ()
     """A request that runs, or is cached, and whose prefill came after this fault was armed."""
-    step: int | Literal["chunk"] = 0
+    step: int | Literal["chunk", "extend"] = 0
     """0 is the prefill (its last chunk), 1 the first decode step, and "chunk" a middle prefill chunk.
 
+    "extend" is the first decode step that runs as an extend: see `Faults.decode_as_extend`.
     With speculation, n is the first decode step that has n tokens of output behind it, or more.
     """
     position: int = 0
@@ -69,7 +71,7 @@ class Fault:
 
 
 class Faults:
-    """The injector in one scheduler process."""
+    """The injector in one scheduler process. `rank` counts within the replica, or attention group."""
 
     def __init__(self, server: Server, rank: int = 0, replica: int = 0) -> None:
         self._process = server.process
@@ -86,6 +88,17 @@ class Faults:
     def gather(self, count: int) -> None:
         """Hold the next `count` requests back until all have come, then queue them longest first."""
         self._ask("gather", count=count)
+
+    def decode_as_extend(self, on: bool) -> None:
+        """Run a decode step as an extend while another attention group prefills.
+
+        SGLang does that by itself only with CUDA graphs. Tell each of a group's ranks.
+        """
+        self._ask("convert", on=on)
+
+    def delay_messages(self, seconds: float) -> None:
+        """Leave this rank's socket unread for a while, as if its messages were still on their way."""
+        self._ask("delay", seconds=seconds)
 
     def drop_ticket(self) -> None:
         """Take the ticket off the next request, as if it had come by a route that kvguard overlooked."""

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from typing import Any
 
 import torch
@@ -43,15 +44,18 @@ class _Injector:
         self._other_slots: torch.Tensor | None = None
         self._other_row = 0
         self._drops_ticket = False
+        self._converts = False
         self._awaited = 0
         self._held: list[Any] = []
         self._owes_census = False
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REP)
         self._transfers = TransferInjector(scheduler)
-        place = f"{get_parallel().dp_rank or 0}-{get_parallel().tp_rank}"
+        place = f"{get_parallel().dp_rank or 0}-{get_parallel().attn_tp_rank}"
         self._socket.bind(f"ipc://{os.environ['KVGUARD_INJECTOR_FOLDER']}/injector-{place}")
         if scheduler.idle_sleeper is not None:
             scheduler.idle_sleeper.poller.register(self._socket, zmq.POLLIN)
+            if get_parallel().attn_dp_enabled:  # or each request would wait for the other replicas' second
+                scheduler.idle_sleeper.maybe_sleep = functools.partial(scheduler.idle_sleeper.poller.poll, 20)
 
     def receive(self, original: Hook, messages: list[Any]) -> None:
         if self._awaited:
@@ -75,7 +79,9 @@ class _Injector:
             host = host_faults.host_census(cache) if self._scheduler.enable_hierarchical_cache else {}
             drafts = self._scheduler.draft_worker
             pools = [runner.token_to_kv_pool for runner in drafts._draft_model_runners()] if drafts else []
-            self._socket.send_json(census(cache, draft_pools=pools) | host)
+            self._socket.send_json(
+                census(cache, draft_pools=pools, pads=get_parallel().attn_dp_enabled) | host
+            )
         original()
 
     def _answer(self, message: Any) -> None:
@@ -85,6 +91,13 @@ class _Injector:
                 self._fault, self._struck, self._other_slots = Fault(**message["fault"]), None, None
             case "drop_ticket":
                 self._drops_ticket = True
+            case "convert":
+                self._converts = message["on"]
+            case "delay":
+                receiver = self._scheduler.request_receiver  # a frozen dataclass
+                limit = functools.partial(object.__setattr__, receiver, "max_recv_per_poll")
+                threading.Timer(message["seconds"], limit, [receiver.max_recv_per_poll]).start()
+                limit(0)
             case "gather":
                 self._awaited = message["count"]
             case "fired" if self._struck is not None:
@@ -97,6 +110,8 @@ class _Injector:
         self._socket.send_json(reply)
 
     def run_batch(self, original: Hook, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._converts and batch.forward_mode.is_decode() and batch.is_extend_in_batch:
+            batch.convert_decode_to_extend()
         fault = self._fault
         index = None if fault is None else self._find_victim(fault, batch)
         if fault is None or index is None or fault.kind in host_faults.KINDS:
@@ -135,7 +150,10 @@ class _Injector:
             elif found is None and prompt[: len(fault.victim)] == fault.victim:
                 in_middle = length < len(prompt) and batch.prefix_lens[index] > req.cached_tokens
                 if batch.forward_mode.is_decode() and not batch.spec_algorithm.is_none():
-                    if fault.step != "chunk" and len(req.output_ids) >= fault.step:
+                    if isinstance(fault.step, int) and len(req.output_ids) >= fault.step:
+                        found = index
+                elif fault.step == "extend":
+                    if batch.forward_mode.is_extend() and length > len(prompt):
                         found = index
                 elif in_middle if fault.step == "chunk" else length - len(prompt) == fault.step:
                     found = index
@@ -174,6 +192,8 @@ class _Injector:
             case "free_page_freed":
                 page = int(self._allocator.free_pages[0])
                 self._free_to_front(page)
+            case "free_pages_lost":
+                self._allocator.alloc(self._allocator.available_size())
             case "flipped_bit":
                 pool = self._allocator.get_kvcache()
                 buffer = pool.kv_buffer[-1] if hasattr(pool, "kv_buffer") else pool.v_buffer[-1]

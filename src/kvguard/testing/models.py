@@ -46,6 +46,17 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 _FAMILIES |= {
+    "moe": _FAMILIES["mla"]
+    | {
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "n_group": 1,
+        "topk_group": 1,
+        "topk_method": "noaux_tc",
+        "moe_intermediate_size": 64,
+        "tie_word_embeddings": False,
+    },
     "sliding_window": _FAMILIES["gqa"]
     | {
         "model_type": "mellum",
@@ -111,9 +122,9 @@ def real_model() -> Path:
 def tiny_model(family: str = "gqa", **config: Any) -> Path:
     """Return the folder of a seeded two-layer model with SmolLM2's tokenizer, building it once.
 
-    `family` is "gqa" (Llama), "mla" (DeepSeek V3), "sliding_window" (Mellum), "mamba" (Falcon-H1), "vision"
-    (Qwen2-VL), "int4" ("gqa" in AWQ's format) or "eagle_draft" (an EAGLE draft for "gqa").
-    `config` overrides its Hugging Face configuration.
+    `family` is "gqa" (Llama), "mla" (DeepSeek V3), "moe" ("mla" with experts), "sliding_window" (Mellum),
+    "mamba" (Falcon-H1), "vision" (Qwen2-VL), "int4" ("gqa" in AWQ's format) or "eagle_draft" (an EAGLE draft
+    for "gqa"). `config` overrides its Hugging Face configuration.
     """
     if family not in _FAMILIES:
         raise ValueError(f"unknown model family {family!r}; choose from {', '.join(_FAMILIES)}")

@@ -49,6 +49,11 @@ FEATURES: tuple[Feature, ...] = (
     Feature("Tensor parallelism", above_one("tp_size"), "real server, two ranks, fault on one"),
     Feature("Data parallelism", above_one("dp_size"), "real server, two replicas, with a fault"),
     Feature(
+        "Attention data parallelism",
+        any_set("enable_dp_attention") + above_one("attn_dp_size"),
+        "real server, two replicas of two ranks, experts split four ways, with faults",
+    ),
+    Feature(
         "Prefill/decode disaggregation",
         other_than("disaggregation_mode", "null"),
         "real pair behind sglang-router, over Mooncake's TCP transport, with faults",
@@ -105,7 +110,8 @@ GUARDED: dict[str, str] = {
         shortest_prefill_aging_factor uniboost_gamma enable_uniboost_gamma_ada
     """,
     "They add ranks, replicas or HTTP workers. Each is guarded, and ranks agree on every verdict.": """
-        tp_size dp_size load_balance_method tokenizer_worker_num
+        tp_size dp_size load_balance_method tokenizer_worker_num attn_dp_size enable_dp_attention
+        enable_dp_attention_local_control_broadcast
     """,
     "They add to a reply, or cut it from a batch's result. Each row's span is checked.": """
         is_embedding enable_mis sampling_backend sampling_mask_max_tokens enable_return_hidden_states

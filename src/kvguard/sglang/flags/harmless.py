@@ -43,7 +43,7 @@ HARMLESS: dict[str, str] = {
         cuda_graph_persistence_config disable_cuda_graph disable_decode_cuda_graph disable_prefill_cuda_graph
         disable_cuda_graph_padding debug_cuda_graph enable_cudagraph_gc enable_profile_cuda_graph
     """,
-    "They split weights and activations between ranks. Every rank still has every request's row.": """
+    "They split weights and activations between ranks. Every rank still has its replica's rows.": """
         enable_p2p_check enable_nccl_nvls pre_warm_nccl enable_symm_mem enable_torch_symm_mem enable_mscclpp
         disable_custom_all_reduce enable_quant_communications boundary_reduction
         speculative_boundary_reduction enable_flashinfer_allreduce_fusion flashinfer_allreduce_fusion_backend
@@ -52,6 +52,7 @@ HARMLESS: dict[str, str] = {
         enable_attn_tp_input_scattered disable_attn_tp_gather enable_layernorm_sp layernorm_sp_min_tokens
         enable_scattered_sconv lm_head_vp_size mm_enable_dp_encoder enable_broadcast_mm_inputs_process
         enable_two_batch_overlap tbo_token_distribution_threshold enable_single_batch_overlap
+        enable_dp_lm_head enable_tp_lm_head_all_to_all enable_dense_mlp_attn_tp
     """,
     "They place and run experts, which hold no KV. A step's time shows which ones its batch uses.": """
         ep_size moe_dp_size moe_dense_tp_size shared_experts_tp_size shared_experts_dwdp_size
@@ -143,8 +144,7 @@ HARMLESS: dict[str, str] = {
         kv_canary kv_canary_real_data kv_canary_sweep_interval disaggregation_enable_kv_checksum
     """,
     "They matter only with a kind of parallelism that is refused.": """
-        pp_max_micro_batch_size pp_async_batch_depth enable_dynamic_chunking enable_dp_lm_head
-        enable_dp_attention_local_control_broadcast enable_tp_lm_head_all_to_all enable_dense_mlp_attn_tp
+        pp_max_micro_batch_size pp_async_batch_depth enable_dynamic_chunking
         dense_dwdp_size dcp_comm_backend dcp_replicate_q_proj enable_prefill_cp cp_strategy cp_kv_layout
         enable_cp_decode_attn_tp enable_cp_tp_group_sharing enable_elastic_expert_backup ep_join_mode
         ep_join_rank_offset max_ep_size elastic_ep_initial_size elastic_ep_scale_timeout

@@ -102,10 +102,20 @@ REFUSALS: tuple[Refusal, ...] = (
         _USE_TP,
     ),
     Refusal(
-        "Attention data parallelism",
-        any_set("enable_dp_attention") + above_one("attn_dp_size", "dwdp_size"),
-        "idle batches, and reloads, purges, limits and status across its ranks, are not built or tested",
-        "Remove it. --tp-size splits the model, and --dp-size alone runs whole replicas",
+        "Distributed-weight data parallelism",
+        above_one("dwdp_size"),
+        "its ranks step apart and fetch each other's experts, which needs GPUs and has not been tested",
+        "Remove it, and use --attn-dp-size with --ep-size",
+    ),
+    Refusal(
+        "Attention data parallelism with other features",
+        above_one("attn_dp_size"),
+        "they have not been tested with idle ranks, padding rows and rows gathered from all ranks",
+        "Remove one of the two",
+        only_with=_SPECULATES
+        + _DISAGGREGATES
+        + any_set("enable_hierarchical_cache", "is_embedding", "enable_lora", "lora_paths")
+        + any_set("enable_return_routed_experts", "enable_return_indexer_topk"),
     ),
     Refusal("Context parallelism", above_one("dcp_size", "attn_cp_size"), _MOVES_PAGES, _USE_TP),
     Refusal(

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
+from torch.nn.functional import pad
 
 from kvguard.pages import Ledger, Scrubber
 from kvguard.pages.engine import Step
@@ -55,6 +56,9 @@ class AllocatorPool(DevicePool):
         pages: torch.Tensor = self.allocator.get_all_free_pages()
         return pages
 
+    def available(self) -> int:
+        return int(self.allocator.available_size())
+
     def set_free_pages(self, pages: torch.Tensor) -> None:
         self.allocator.merge_and_sort_free()  # empties the lists of pages that wait to be sorted
         self.allocator.free_pages = pages
@@ -87,8 +91,7 @@ class AllocatorPool(DevicePool):
             pages = 1
             while True:
                 if self.checked and self.ledger.saw_stray:
-                    listed = torch.unique(or_zero(self.free_pages(), len(self.ledger.tags)))
-                    self.set_free_pages(listed[(listed != 0) & (self.ledger.serials()[listed] == 0)])
+                    self._drop_strays()
                 if (slots := alloc(*args, **kwargs)) is not None:
                     return slots
                 # The allocator does not say how many pages it lacks, so evict twice as many each time.
@@ -99,6 +102,17 @@ class AllocatorPool(DevicePool):
                 pages *= 2
 
         return guarded
+
+    def _drop_strays(self) -> None:
+        """Take the pages in use off the free list.
+
+        A rank with a shorter list would evict alone. So there page 0 takes their places, at the end of the
+        list, and the gate fails a request that gets it.
+        """
+        listed = self.free_pages()
+        pages = torch.unique(or_zero(listed, len(self.ledger.tags)))
+        pages = pages[(pages != 0) & (self.ledger.serials()[pages] == 0)]
+        self.set_free_pages(pad(pages, (0, len(listed) - len(pages))) if self.has_twins else pages)
 
     def freeing(self, free: Hook, page_size: int) -> Hook:
         """Wrap `free` to untag and scrub first. It takes slots, of which `page_size` make a page."""

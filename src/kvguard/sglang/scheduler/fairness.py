@@ -5,6 +5,8 @@ import math
 import pkgutil
 from typing import Any, Protocol
 
+from sglang.srt.managers.prefill_delayer import PrefillDelayerSinglePassExecutor
+
 from kvguard.serving.fairness.fair_queue import keeping_order
 from kvguard.sglang import versions
 from kvguard.sglang.hooks import Hook
@@ -61,9 +63,20 @@ def _abort_on_queued_limit(original: Hook, scheduler: Any, req: Req) -> bool:
 
 def _should_defer_prefill(original: Hook, scheduler: Scheduler, running_batch: Batch) -> bool:
     turns = turns_of(scheduler)
-    return bool(original(scheduler, running_batch)) or (
-        turns.active and turns.owes_decode(running_batch) and _chunk_keeps_room(scheduler, running_batch)
-    )
+    if original(scheduler, running_batch):
+        return True
+    defers = turns.active and turns.owes_decode(running_batch) and _chunk_keeps_room(scheduler, running_batch)
+    if defers:
+        _offer_no_prefill(scheduler)
+    return defers
+
+
+def _offer_no_prefill(scheduler: Any) -> None:
+    """Take part in the prefill delayer's vote, for which the other attention groups wait in their pass."""
+    votes_itself = versions.IS_1_0 and scheduler.prefill_decode_interval_min_bs
+    if scheduler.prefill_delayer is not None and scheduler.attn_dp_enabled and not votes_itself:
+        vote = PrefillDelayerSinglePassExecutor(scheduler.prefill_delayer, token_usage=0.0)
+        vote.finalize(actual_prefill_bs=0)
 
 
 def _chunk_keeps_room(scheduler: Scheduler, running_batch: Batch) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from sglang.srt.constrained.base_grammar_backend import InvalidGrammarObject
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
+from sglang.srt.runtime_context import get_parallel
 
 from kvguard.pages.ranks import Ranks
 from kvguard.policy.reading import collector_paused
@@ -39,7 +40,8 @@ class Grammars:
         self._scheduler, self._backend = scheduler, manager.grammar_backend
         self._ranks = Ranks(scheduler.dp_tp_cpu_group)
         self._lanes = Lanes(total=64, each=2)
-        self._allowance = Allowance(burst=1.0, share=0.1)
+        # Attention groups step together, so a stall of one is a stall of all.
+        self._allowance = Allowance(burst=1.0, share=0.1 / get_parallel().attn_dp_size)
         self._poll, self._polled_at = manager.SGLANG_GRAMMAR_POLL_INTERVAL, -1
         if self._backend is not None:
             self._backend.executor = self

@@ -34,6 +34,8 @@ def _process_input_requests(original: Hook, scheduler: Any, *args: Any, **kwargs
     original(scheduler, *args, **kwargs)
     runtime = runtime_of(scheduler)
     runtime.tidy()
+    if runtime.has_queues:  # these loops have no `get_next_batch_to_run`, and begin to admit right after this
+        runtime.level()
     pins = runtime.cache.pins
     if pins.declared and not pins.warming and _has_whole_weights(scheduler.weight_updater):
         for req in warmup.warm_up_requests(pins, scheduler.model_config.vocab_size):
@@ -48,10 +50,18 @@ def _has_whole_weights(updater: Any) -> bool:
     return updater._session is None and not updater.offload_tags
 
 
+def _get_next_batch_to_run(original: Hook, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    runtime_of(scheduler).level()
+    return original(scheduler, *args, **kwargs)
+
+
 def _run_batch(original: Hook, scheduler: Any, batch: Batch, *args: Any, **kwargs: Any) -> Any:
     """The gate is launched ahead of the forward, and nobody waits for its verdict here."""
     runtime = runtime_of(scheduler)
-    if (guard := runtime.guard) is None or batch.forward_mode.is_idle():
+    if (guard := runtime.guard) is None:
+        return original(scheduler, batch, *args, **kwargs)
+    if batch.forward_mode.is_idle():  # for another attention group's sake; it touches page 0 at most
+        guard.last_step = scheduler.forward_ct + 1
         return original(scheduler, batch, *args, **kwargs)
     step = steps.step_of(batch, scheduler.forward_ct + 1)
     if step.writes is not None:
@@ -94,7 +104,7 @@ def _on_idle(original: Hook, scheduler: Any) -> None:
 def _poll_timeout_aborts(original: Hook, scheduler: Any) -> list[Any]:
     """Send the time by which idle entries expire.
 
-    SGLang calls this on rank 0 only and sends the result to all ranks, so all use rank 0's clock.
+    SGLang calls this on a replica's first rank only and sends the result to the rest, so all use one clock.
     """
     messages: list[Any] = original(scheduler)
     runtime = runtime_of(scheduler)
@@ -119,6 +129,7 @@ HOOKS: dict[str, Hook] = {
     f"{_SCHEDULER}.handle_embedding_request": intake.handle_request,
     f"{_SCHEDULER}._add_request_to_queue": _add_request_to_queue,
     f"{_SCHEDULER}.process_input_requests": _process_input_requests,
+    f"{_SCHEDULER}.get_next_batch_to_run": _get_next_batch_to_run,
     f"{_SCHEDULER}.run_batch": _run_batch,
     f"{_SCHEDULER}.process_batch_result": _process_batch_result,
     f"{_SCHEDULER}.on_idle": _on_idle,

@@ -10,6 +10,7 @@ from http import HTTPStatus
 from typing import Any
 
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
+from sglang.srt.runtime_context import get_parallel
 
 from kvguard.pages.ranks import Ranks
 from kvguard.policy.reading import collector_paused
@@ -29,9 +30,9 @@ _FREE_SECONDS_A_CHARACTER = 0.2e-6
 class StopPatterns:
     """One scheduler's compiled stop patterns, and its tenants' allowances of matching time."""
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Ranks, replicas_in_step: int = 1) -> None:
         self._ranks = ranks
-        self._allowance = Allowance(burst=0.5, share=0.1)
+        self._allowance = Allowance(burst=0.5, share=0.1 / replicas_in_step)  # one's stall is a stall of all
         self._compiled = functools.lru_cache(256)(lambda _salt, source: Pattern(source))
 
     def check(self, req: Req, sglangs_check: Callable[[], bool]) -> bool:
@@ -98,7 +99,7 @@ _patterns = StopPatterns(Ranks(None))
 def _init_scheduler(original: Hook, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     global _patterns
     original(scheduler, *args, **kwargs)
-    _patterns = StopPatterns(Ranks(scheduler.dp_tp_cpu_group))
+    _patterns = StopPatterns(Ranks(scheduler.dp_tp_cpu_group), get_parallel().attn_dp_size)
 
 
 def _check_str_based_finish(original: Hook, req: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_parallel
 
 from kvguard.sglang import versions
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.protocols import Req, Scheduler
-from kvguard.sglang.scheduler.outputs import captures, sampler
+from kvguard.sglang.scheduler.outputs import captures, pooling, sampler
 
 
 def _objection(scheduler: Scheduler, req: Req) -> str | None:
@@ -21,6 +21,9 @@ def _objection(scheduler: Scheduler, req: Req) -> str | None:
             "return_routed_experts and return_indexer_topk are not allowed on this server: "
             "a page that HiCache loads comes without them."
         )
+    if pooling.readout_positions(req) and get_parallel().attn_dp_enabled:
+        # SGLang would tell the other replicas one number of rows of logits, and then compute another.
+        return "Multi-item and setwise scores are not allowed on a server with attention data parallelism."
     if params.min_p > 0 and not versions.IS_1_0 and get_exec().deterministic.enable_deterministic_inference:
         return "min_p cannot be used on a server with --enable-deterministic-inference."
     return None

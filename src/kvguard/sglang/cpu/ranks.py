@@ -1,0 +1,28 @@
+"""What attention data parallelism and expert parallelism need on a CPU."""
+
+from typing import Any
+
+import torch
+from sglang.srt.distributed import parallel_state
+from sglang.srt.layers import dp_attention
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.moe import fused_moe_native
+from sglang.srt.model_executor import forward_batch_info
+
+_all_experts = fused_moe_native.moe_forward_native
+
+
+def install() -> None:
+    parallel_state._is_cpu = True  # so that tensors are gathered and scattered over Gloo
+    dp_attention.memcpy_func = dp_attention.memcpy_cpu
+    forward_batch_info._is_cpu = True  # so that no memory is pinned
+    AttentionBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1  # the length of a padding row
+    fused_moe_native.moe_forward_native = _local_experts
+
+
+def _local_experts(layer: Any, x: torch.Tensor, chosen: Any, config: object) -> torch.Tensor:
+    """An expert of another rank has the id -1, which SGLang's torch version takes for an index."""
+    local = chosen.topk_ids >= 0
+    ids, weights = chosen.topk_ids * local, chosen.topk_weights * local
+    output: torch.Tensor = _all_experts(layer, x, chosen._replace(topk_ids=ids, topk_weights=weights), config)
+    return output
