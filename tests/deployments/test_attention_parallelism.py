@@ -38,7 +38,7 @@ def site(tmp_path_factory):
     extra = f'\n[[public_prefixes]]\nname = "p"\ntoken_ids = {PUBLIC}\n'
     policy = make_policy(tmp_path_factory.mktemp("policy"), tenants, extra + CHECK_BYTES)
     env, model = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1|0|1"}, tiny_model("moe")
-    guarded = serve(model, *FLAGS, "--skip-server-warmup", policy=policy.path, env=env, faults=True)
+    guarded = serve(model, *FLAGS, policy=policy.path, env=env, faults=True)
     with (
         started_together(guarded, serve(model, "--skip-server-warmup")) as (server, stock),
         concurrent.futures.ThreadPoolExecutor(8) as threads,

@@ -231,7 +231,7 @@ _SCHEDULER = (
     Owner("managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager", reads="_session"),
     Owner(
         "managers.data_parallel_controller:DataParallelController",
-        hooks="send_control_message maybe_external_dp_rank_routing",
+        hooks="send_control_message maybe_external_dp_rank_routing follow_bootstrap_room_scheduler",
     ),
     Owner(
         "managers.scheduler_components.request_receiver:SchedulerRequestReceiver",

@@ -41,10 +41,19 @@ def _route(original: Hook, controller: Any, request: Any) -> Any:
     return original(controller, request)
 
 
+def _follow_room(original: Hook, controller: Any, request: Any) -> None:
+    """A request without a room would stop the controller. A prefill scheduler refuses it."""
+    if request.bootstrap_room is None:
+        controller.round_robin_scheduler(request)
+    else:
+        original(controller, request)
+
+
 _CONTROLLER = "sglang.srt.managers.data_parallel_controller.DataParallelController"
 _RECEIVER = "sglang.srt.managers.scheduler_components.request_receiver.SchedulerRequestReceiver"
 HOOKS: dict[str, Hook] = {
     f"{_CONTROLLER}.send_control_message": _send_control_message,
     f"{_CONTROLLER}.maybe_external_dp_rank_routing": _route,
+    f"{_CONTROLLER}.follow_bootstrap_room_scheduler": _follow_room,
     f"{_RECEIVER}._split_work_and_control_reqs": _split_work_and_control,
 }
