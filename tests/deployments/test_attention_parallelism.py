@@ -10,6 +10,7 @@ import neighbours
 import pytest
 from traffic import CHECK_BYTES, Stock, events, eventually, make_policy, prompt, started_together, together
 
+from kvguard.sglang.scheduler.outputs import options
 from kvguard.sglang.versions import IS_1_0
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import bearer, greedy
@@ -101,7 +102,7 @@ class Site:
 
     def flush(self):
         self.admin("/flush_cache?timeout=60")
-        eventually(lambda: self.cached_pages() == [len(PUBLIC)] * 2)
+        eventually(lambda: self.each("public_tokens") == [len(PUBLIC)] * 2)
 
     def cached_pages(self):
         """Every rank is whole, and agrees with its replica's other rank."""
@@ -157,13 +158,18 @@ def test_a_reply_is_what_its_request_gets_alone(site):
     assert not neighbours.differences(site.server, key, bodies, responses)
 
 
-def test_a_score_that_is_read_at_several_positions_is_refused(site):
-    body = {"query": "Rank:", "items": ["a <|im_end|> b <|im_end|>"], "label_token_ids": [5, 6]}
-    assert site.server.post("/v1/score", site.keys["acme"], body).status_code == 200
-    refused = site.server.post(
-        "/v1/score", site.keys["acme"], body | {"score_extraction_token": "<|im_end|>"}
+@pytest.mark.parametrize("gathers", [False, True])
+def test_a_score_that_is_read_at_several_positions_is_refused(monkeypatch, gathers):
+    """SGLang takes such a request only without a radix cache, so the real server never gets one."""
+    monkeypatch.setattr(options, "get_parallel", lambda: types.SimpleNamespace(attn_dp_enabled=gathers))
+    scheduler = types.SimpleNamespace(is_generation=True, enable_hierarchical_cache=False)
+    req = types.SimpleNamespace(
+        sampling_params=types.SimpleNamespace(min_p=0),
+        return_sampling_mask=False,
+        is_prefill_only=True,
+        token_indices_to_pool=[3, 5],
     )
-    assert (refused.status_code, "attention data parallelism" in refused.text) == (400, True)
+    assert (options._objection(scheduler, req) is not None) == gathers
 
 
 def assert_ended_by_an_incident(site, response, place):
@@ -177,7 +183,7 @@ def assert_ended_by_an_incident(site, response, place):
     ("place", "fault"),
     [
         ((1, 1), {"kind": "foreign_page", "step": 2, "count": 8}),
-        ((0, 1), {"kind": "freed_in_use", "step": 2, "position": 2, "after_launch": True}),
+        ((0, 1), {"kind": "freed_in_use", "step": 2, "position": -2, "after_launch": True}),
         ((1, 0), {"kind": "handed_in_use", "step": 1}),
     ],
 )
@@ -264,7 +270,8 @@ def test_expiry_and_a_reload_reach_every_replica(site):
     site.flush()
     for name in ("globex", "expiring"):
         assert site.hits(name, prompt(42, 40)) == [0, 0]
-    eventually(lambda: site.cached_pages() == [len(PUBLIC) + 40] * 2)
+    eventually(lambda: site.status()["tenants"]["expiring"]["cache_tokens"] == 0)
+    assert site.cached_pages() == [len(PUBLIC) + 40] * 2
     limit = "epoch = 1\nmax_running_tokens = 100"
     site.policy.path.write_text(site.policy.path.read_text().replace("epoch = 0", limit))
     eventually(lambda: events(site.policy, "reload"))

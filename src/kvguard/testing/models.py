@@ -54,6 +54,7 @@ _FAMILIES |= {
         "n_group": 1,
         "topk_group": 1,
         "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
         "moe_intermediate_size": 64,
         "tie_word_embeddings": False,
     },

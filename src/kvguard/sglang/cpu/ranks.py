@@ -1,6 +1,6 @@
 """What attention data parallelism and expert parallelism need on a CPU."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from sglang.srt.distributed import parallel_state
@@ -22,7 +22,11 @@ def install() -> None:
 
 def _local_experts(layer: Any, x: torch.Tensor, chosen: Any, config: object) -> torch.Tensor:
     """An expert of another rank has the id -1, which SGLang's torch version takes for an index."""
-    local = chosen.topk_ids >= 0
-    ids, weights = chosen.topk_ids * local, chosen.topk_weights * local
-    output: torch.Tensor = _all_experts(layer, x, chosen._replace(topk_ids=ids, topk_weights=weights), config)
-    return output
+    if layer.moe_ep_size == 1:
+        return cast(torch.Tensor, _all_experts(layer, x, chosen, config))
+    # Such a choice goes to expert 0 with no weight. Each gets its own row, since a row's experts must differ.
+    local, count = chosen.topk_ids >= 0, chosen.topk_ids.shape[1]
+    ids, weights = ((values * local).reshape(-1, 1) for values in (chosen.topk_ids, chosen.topk_weights))
+    singles = chosen._replace(topk_ids=ids, topk_weights=weights)
+    outputs: torch.Tensor = _all_experts(layer, x.repeat_interleave(count, 0), singles, config)
+    return outputs.view(len(x), count, -1).sum(1)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvguard.sglang.flags.conditions import When, above_one, any_set, not_accepted, one_of, other_than
+from kvguard.sglang.names import BACKEND
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,8 @@ REFUSALS: tuple[Refusal, ...] = (
         only_with=_SPECULATES
         + _DISAGGREGATES
         + any_set("enable_hierarchical_cache", "is_embedding", "enable_lora", "lora_paths")
-        + any_set("enable_return_routed_experts", "enable_return_indexer_topk"),
+        + any_set("enable_return_routed_experts", "enable_return_indexer_topk")
+        + one_of("attention_backend", BACKEND),
     ),
     Refusal("Context parallelism", above_one("dcp_size", "attn_cp_size"), _MOVES_PAGES, _USE_TP),
     Refusal(

@@ -75,6 +75,8 @@ def _refusals(ctx: _Context, policy: Policy, setting: features.Settings) -> Iter
         yield "`check_bytes = true` under [guard], which covers neither sliding-window pools nor Mamba states"
     if speculates and (hybrid or not layouts.draft_pools(allocator)):
         yield "--speculative-algorithm, which needs a target and a draft with one KV pool each"
+    if hybrid and (setting("attn_dp_size") or 1) > 1:
+        yield "attention data parallelism, whose padding rows have not been tested with a second pool"
     moves_kv = ctx.enable_hierarchical_cache or setting("disaggregation_mode") not in (None, "null")
     if moves_kv and not layouts.is_plain(allocator):
         yield "HiCache and disaggregation, which it guards only for plain MHA and MLA pools"
