@@ -274,7 +274,7 @@ def test_expiry_and_a_reload_reach_every_replica(site):
     assert site.cached_pages() == [len(PUBLIC) + 40] * 2
     limit = "epoch = 1\nmax_running_tokens = 100"
     site.policy.path.write_text(site.policy.path.read_text().replace("epoch = 0", limit))
-    eventually(lambda: events(site.policy, "reload"))
+    eventually(lambda: not any(site.each("cached_tokens")))
     assert site.cached_pages() == [len(PUBLIC)] * 2
     running = [site.start("globex", replica, prompt(43, 10), f"job-{replica}") for replica in REPLICAS]
     waiting = [site.threads.submit(site.hit, "globex", replica, prompt(42, 40)) for replica in REPLICAS]
