@@ -592,7 +592,7 @@ CPU_PLATFORM = (
         assigns="causal_conv1d_fn causal_conv1d_fn_triton causal_conv1d_update causal_conv1d_update_triton",
     ),
     Owner("sglang.kernels.ops.speculative.spec_tree", assigns="_is_xpu"),
-    Owner("distributed.parallel_state", assigns="_is_cpu"),
+    Owner("distributed.parallel_state", assigns="_is_cpu all_gather_single"),
     Owner("layers.dp_attention", assigns="memcpy_func"),
     Owner("layers.moe.fused_moe_native", assigns="moe_forward_native"),
     Owner(

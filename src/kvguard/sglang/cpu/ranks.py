@@ -10,14 +10,21 @@ from sglang.srt.layers.moe import fused_moe_native
 from sglang.srt.model_executor import forward_batch_info
 
 _all_experts = fused_moe_native.moe_forward_native
+_gather = parallel_state.all_gather_single
 
 
 def install() -> None:
     parallel_state._is_cpu = True  # so that tensors are gathered and scattered over Gloo
+    parallel_state.all_gather_single = _gather_flat
     dp_attention.memcpy_func = dp_attention.memcpy_cpu
     forward_batch_info._is_cpu = True  # so that no memory is pinned
     AttentionBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1  # the length of a padding row
     fused_moe_native.moe_forward_native = _local_experts
+
+
+def _gather_flat(output: torch.Tensor, part: torch.Tensor, **kwargs: Any) -> Any:
+    """NCCL can stack the parts along a new dimension. Gloo can only join them."""
+    return _gather(output.view(-1), part.reshape(-1), **kwargs)
 
 
 def _local_experts(layer: Any, x: torch.Tensor, chosen: Any, config: object) -> torch.Tensor:
