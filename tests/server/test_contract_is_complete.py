@@ -19,6 +19,8 @@ NOT_SGLANGS = (
     *("route.dependant", "field._type_adapter", "adapter.validator", "request._json"),  # FastAPI's
     *("error.loc", "error.msg", "formatter.use_colors"),  # pydantic's and uvicorn's
     "parser._actions",  # argparse's
+    "chosen._replace",  # a named tuple's
+    "AttentionBackend.get_cpu_graph_seq_len_fill_value",  # SGLang calls it, and only a few backends have it
     *("_server_args.*", "_defaults.*", "envs.radix_cache_backend"),  # server arguments, which `flags` lists
 )
 """What looks like a name of SGLang's to the scanner, as patterns of `object.name`."""
