@@ -179,7 +179,7 @@ def test_the_docs_are_printed_from_the_tables():
             ["Paged KV", "Tensor parallelism"],
         ),
         (
-            "--disable-overlap-schedule --chunked-prefill-size -1 --tp 2 --dp 2 --enable-dp-attention",
+            "--disable-overlap-schedule --chunked-prefill-size -1 --tp 2 --attn-dp-size 2",
             ["Tensor parallelism", "Attention data parallelism"],
         ),
     ],
