@@ -62,6 +62,14 @@ def _against_flags(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
             "Serve this model without speculation",
             Cause.UNTESTED,
         )
+    if pools.hybrid and (launch.value("attn_dp_size") or 1) > 1:
+        yield Obstacle(
+            "Attention data parallelism on this model",
+            passed(["attn_dp_size"]),
+            "its padding rows have not been tested with a second pool",
+            "Serve this model with --tp-size alone",
+            Cause.UNTESTED,
+        )
     movers = ["enable_hierarchical_cache"] * bool(launch.value("enable_hierarchical_cache"))
     movers += ["disaggregation_mode"] * (launch.value("disaggregation_mode") not in (None, "null"))
     if movers and not pools.plain:
