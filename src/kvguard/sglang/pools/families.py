@@ -54,7 +54,9 @@ def _against_flags(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
     def passed(names: list[str]) -> str:
         return f"{launch.describe(names)}, on {pools.name}"
 
-    if launch.value("speculative_algorithm") is not None and (pools.states or _odd_windows(pools) or not pools.has_draft):
+    if launch.value("speculative_algorithm") is not None and (
+        pools.states or _odd_windows(pools) or not pools.has_draft
+    ):
         yield Obstacle(
             "Speculation on this model",
             passed(["speculative_algorithm"]),

@@ -11,7 +11,6 @@ from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
 
-
 class SecondPool(NamedTuple):
     """Counts are tokens in a sliding-window pool, and states in a Mamba pool."""
 
