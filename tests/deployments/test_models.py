@@ -26,13 +26,14 @@ DRAFTS = (
     "3",
 )
 CHUNKS = ("--chunked-prefill-size", "128")
-MIXED = (*CHUNKS, "--enable-mixed-chunk")
+# A flood of short prompts then fills a hybrid's second pool before its first.
+ROOMY = (*CHUNKS, "--max-total-tokens", "896")
 HYBRIDS, SPECULATING = ["sliding_window", "mamba"], ["eagle", "eagle3"]
 FAMILIES = {
     "eagle": ("gqa", (*TRITON, *DRAFTS, "--speculative-algorithm", "NEXTN")),
     "eagle3": ("sliding_window", (*TRITON, *DRAFTS, *CHUNKS, "--speculative-algorithm", "EAGLE3")),
-    "sliding_window": ("sliding_window", (*TRITON, "--page-size", "2", *MIXED)),
-    "mamba": ("mamba", ("--max-mamba-cache-size", "24", *MIXED)),
+    "sliding_window": ("sliding_window", (*TRITON, *ROOMY, "--page-size", "2", "--swa-full-tokens-ratio", "0.46")),
+    "mamba": ("mamba", (*ROOMY, "--max-mamba-cache-size", "12", "--enable-mixed-chunk")),
     "int4": ("int4", ("--dtype", "float16")),
     "vision": ("vision", ()),
 }
@@ -68,12 +69,12 @@ def site(request, tmp_path_factory):
     family, flags = FAMILIES[request.param]
     if request.param in SPECULATING:
         flags += ("--speculative-draft-model-path", str(tiny_model(f"{request.param}_draft", **FEW_HEADS)))
-    flags += ("--max-total-tokens", "512", "--max-running-requests", "4")
+    flags = ("--max-total-tokens", "512", "--max-running-requests", "4", *flags)
     env = {} if family in ("int4", "vision") else {"TRITON_INTERPRET": "1"}
     model = tiny_model(family, **FEW_HEADS if "triton" in flags else {})
     tenants, extra = {"acme": "", "globex": ""}, CHECK_BYTES * (request.param == "eagle")
     if request.param in HYBRIDS:
-        tenants["reserving"] = "reserved_tokens = 128"
+        tenants["reserving"] = "reserved_tokens = 256"
     if request.param in HYBRIDS + SPECULATING:
         public = PUBLIC + [7] * (request.param in SPECULATING)
         extra += f'\n[[public_prefixes]]\nname = "public"\ntoken_ids = {public}\n'
@@ -168,12 +169,12 @@ def test_a_hybrid_shares_a_public_prefix_whole_or_not_at_all(site):
 
 
 @pytest.mark.parametrize("site", HYBRIDS, indirect=True)
-def test_a_reservation_and_a_public_prefix_outlast_a_flood_of_both_pools(site):
+def test_a_reservation_and_a_public_prefix_outlast_a_flood_of_the_second_pool(site):
     flush(site)
     tokens = prompt(5, LENGTH)
     assert [hit(site, key, tokens) for key in (site.reserving, site.acme)] == [0, 0]
     # More checkpoints than the Mamba pool has states, and more tokens than the window pool has room for.
-    flood = [prompt(seed, 65) for seed in range(100, 124 if site.name == "mamba" else 108)]
+    flood = [prompt(seed, 65) for seed in range(100, 112 if site.name == "mamba" else 108)]
     body = greedy([], 1) | {"input_ids": flood}
     site.server.post("/generate", site.globex, body).raise_for_status()
     assert hit(site, site.reserving, tokens) >= 64 and hit(site, site.acme, tokens) == 0

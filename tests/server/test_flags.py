@@ -343,10 +343,10 @@ def test_the_resolved_value_decides():
     """SGLang reads NEXTN as EAGLE, and algorithms in any case."""
     draft = f"--speculative-draft-model-path {tiny_model('eagle_draft')} --attention-backend triton"
     assert found(parse(f"--speculative-algorithm NEXTN {draft}", tiny_model())) == {}
-    flag = "--speculative-algorithm standalone"
-    assert found(parse(f"{flag} {draft}", tiny_model())) == {
-        "Other speculative decoding": f"{flag}, which SGLang resolves to STANDALONE"
-    }
+    flag = "--speculative-algorithm eagle3"
+    passed = found(parse(f"{flag} {draft} --enable-hierarchical-cache", tiny_model()))
+    assert list(passed) == ["HiCache with disaggregation or speculation"]
+    assert f"{flag}, which SGLang resolves to EAGLE3" in passed.popitem()[1]
 
 
 def test_a_setting_that_the_model_implies_blames_no_flag_and_its_remedy_works(tmp_path, monkeypatch):

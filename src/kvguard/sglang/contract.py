@@ -602,6 +602,7 @@ CPU_PLATFORM = (
         "layers.attention.mamba.mamba",
         assigns="causal_conv1d_fn causal_conv1d_fn_triton causal_conv1d_update causal_conv1d_update_triton",
     ),
+    Owner("sglang.kernels.ops.mamba.causal_conv1d_triton:CausalConv1dOp", assigns="forward_native@1.0"),
     Owner("sglang.kernels.ops.speculative.spec_tree", assigns="_is_xpu"),
     Owner("distributed.parallel_state", assigns="_is_cpu all_gather_single"),
     Owner("layers.dp_attention", assigns="memcpy_func"),

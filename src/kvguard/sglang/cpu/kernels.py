@@ -12,6 +12,8 @@ from sglang.srt.layers.attention.mamba import mamba
 from sglang.srt.models.deepseek_common import attention_backend_handler as mla
 from triton.runtime import Autotuner
 
+from kvguard.sglang.versions import IS_1_0
+
 
 def install() -> None:
     # MLA can attend in compressed or in expanded heads. The `torch_native` backend reads only the pool, which
@@ -20,6 +22,8 @@ def install() -> None:
     awq_kernels.awq_dequantize = awq_dequantize_decomposition
     mamba.causal_conv1d_fn = mamba.causal_conv1d_fn_triton = causal_conv1d_triton.causal_conv1d_fn
     mamba.causal_conv1d_update = mamba.causal_conv1d_update_triton = causal_conv1d_triton.causal_conv1d_update
+    if IS_1_0:  # which chooses among backends by the device, and has none for a CPU
+        causal_conv1d_triton.CausalConv1dOp.forward_native = causal_conv1d_triton.CausalConv1dOp.forward_triton
     vars(torch.cpu).setdefault("device", contextlib.nullcontext)  # Mamba's launchers select their device
     Autotuner._bench = lambda *_, **__: [0.0]  # timing needs a GPU, so the first configuration wins
     # SGLang uses its Triton kernels for draft trees only on Intel's GPUs, so pretend to be one. Nothing else

@@ -83,7 +83,8 @@ def _without_model(flags: Sequence[str], policy: Policy) -> list[Obstacle]:
 
 def _parse_what_is_left(flags: Sequence[str]) -> tuple[Any, list[str], list[Obstacle]]:
     """Drop the flags that SGLang's parser rejects, so that they hide no other obstacle."""
-    groups, rejected = list(_by_option(flags)), []
+    groups = list(_by_option(flags))
+    rejected: list[Obstacle] = []
     while True:
         words = list(itertools.chain.from_iterable(groups))
         try:
