@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
-from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.unified_cache import tree_core_registry
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 from sglang.srt.mem_cache.unified_cache.components.base import get_and_increase_time_counter
@@ -62,7 +62,7 @@ class GuardedRadixCache(UnifiedRadixCache):
     def match_prefix(self, params: Any) -> Any:
         req = params.req
         if self.pins.declared and req is not None and (public_len := self.pins.public_len_of(req)):
-            params = MatchPrefixParams(self.pins.key(params.key, public_len), params.cow_mamba, req)
+            params = dataclasses.replace(params, key=self.pins.key(params.key, public_len))
         return super().match_prefix(params)
 
     def touch_prefix(self, key: Key) -> None:

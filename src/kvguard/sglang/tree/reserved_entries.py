@@ -7,6 +7,8 @@ cannot spare that. Which entries are locked depends on the share's own requests 
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+
 from kvguard.cache.shares import Share
 from kvguard.errors import PolicyError
 from kvguard.sglang.protocols import Node
@@ -54,7 +56,10 @@ class ReservedEntries:
         origin = None if node_id is None else self._core.origins.get(node_id)
         if node_id is not None and origin is not None and origin.share.reserved:
             node, locks = self._core.node(node_id), self._locks.setdefault(origin.share, {})
-            locks[node] = locks.pop(node, None) or self._cache.lock(node_id)
+            # The same prompt again matches a page less, and so needs a window that begins a page earlier.
+            for end in (node,) if self._pool.window is None else (node.parent, node):
+                if end in origin.share.nodes:
+                    locks[end] = locks.pop(end, None) or self._cache.lock(end.id)
             self._trim(origin.share)
 
     def release(self, condition: Callable[[Share, Node], bool]) -> bool:
@@ -76,7 +81,7 @@ class ReservedEntries:
         for node in reversed(list(self._locks[share])):
             path, end = self._above(node, share, paths), self._end(node, share) - ends
             tokens = sum(len(part.key) for part in path)
-            second = len(end) if self._pool.window is None else sum(len(part.key) for part in end)
+            second = len(end) if self._pool.window is None else sum(map(_window_tokens, end))
             if tokens > tokens_left or second > second_left:
                 self._unlock(share, node)
             else:
@@ -105,3 +110,7 @@ class ReservedEntries:
         self._cache.unlock(self._locks[share].pop(node))
         if not self._locks[share]:
             del self._locks[share]
+
+
+def _window_tokens(node: Node) -> int:
+    return 0 if node.component_data[ComponentType.SWA].value is None else len(node.key)
