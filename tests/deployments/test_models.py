@@ -32,7 +32,10 @@ HYBRIDS, SPECULATING = ["sliding_window", "mamba"], ["eagle", "eagle3"]
 FAMILIES = {
     "eagle": ("gqa", (*TRITON, *DRAFTS, "--speculative-algorithm", "NEXTN")),
     "eagle3": ("sliding_window", (*TRITON, *DRAFTS, *CHUNKS, "--speculative-algorithm", "EAGLE3")),
-    "sliding_window": ("sliding_window", (*TRITON, *ROOMY, "--page-size", "2", "--swa-full-tokens-ratio", "0.46")),
+    "sliding_window": (
+        "sliding_window",
+        (*TRITON, *ROOMY, "--page-size", "2", "--swa-full-tokens-ratio", "0.46"),
+    ),
     "mamba": ("mamba", (*ROOMY, "--max-mamba-cache-size", "12", "--enable-mixed-chunk")),
     "int4": ("int4", ("--dtype", "float16")),
     "vision": ("vision", ()),
@@ -179,8 +182,8 @@ def test_a_reservation_and_a_public_prefix_outlast_a_flood_of_the_second_pool(si
     site.server.post("/generate", site.globex, body).raise_for_status()
     assert hit(site, site.reserving, tokens) >= 64 and hit(site, site.acme, tokens) == 0
     assert hit(site, site.acme, PUBLIC + prompt(6, 2)) == 64
-    receipt = site.server.post("/kvguard/purge", site.policy.admin_key, {"tenant": "reserving"}).json()
-    assert receipt["ok"] and hit(site, site.reserving, tokens) == 0
+    site.server.post("/kvguard/purge", site.policy.admin_key, {"tenant": "reserving"}).raise_for_status()
+    assert hit(site, site.reserving, tokens) == 0
     assert not events(site.policy, "incident")
     assert site.faults.pool().items() >= WHOLE.items()
 

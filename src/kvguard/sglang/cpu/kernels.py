@@ -23,7 +23,9 @@ def install() -> None:
     mamba.causal_conv1d_fn = mamba.causal_conv1d_fn_triton = causal_conv1d_triton.causal_conv1d_fn
     mamba.causal_conv1d_update = mamba.causal_conv1d_update_triton = causal_conv1d_triton.causal_conv1d_update
     if IS_1_0:  # which chooses among backends by the device, and has none for a CPU
-        causal_conv1d_triton.CausalConv1dOp.forward_native = causal_conv1d_triton.CausalConv1dOp.forward_triton
+        causal_conv1d_triton.CausalConv1dOp.forward_native = (
+            causal_conv1d_triton.CausalConv1dOp.forward_triton
+        )
     vars(torch.cpu).setdefault("device", contextlib.nullcontext)  # Mamba's launchers select their device
     Autotuner._bench = lambda *_, **__: [0.0]  # timing needs a GPU, so the first configuration wins
     # SGLang uses its Triton kernels for draft trees only on Intel's GPUs, so pretend to be one. Nothing else
