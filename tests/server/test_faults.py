@@ -179,6 +179,7 @@ def test_the_incident_names_the_page_and_its_owner_and_no_secret(site):
         "page": site.faults.fired()["page"],
         "position": 5,
         "rank": 0,
+        "replica": 0,
     }
     assert not any(key in site.server.log() for key in (site.acme, site.globex))
 

@@ -73,9 +73,8 @@ def _check_server_args(original: Hook, server_args: Any) -> None:
 
 def _init_scheduler(original: Hook, scheduler: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:
     """Again in each scheduler, which some launchers start without the checks above."""
-    check_pages = _policy().guard.check_pages
     check_sglang()
-    features.check(server_args, check_pages)
+    features.check(server_args, _policy().guard.check_pages)
     verify(*_ALL)
     original(scheduler, server_args, *args, **kwargs)  # which has the real pools checked
     # SGLang settles some arguments only while it loads the model, and the policy has been read again.
