@@ -37,7 +37,10 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, save):
 BAD = [
     (TENANT + "idle_tll = '1m'", "tenants.a.idle_tll: unknown setting; did you mean idle_ttl?"),
     ("[tenant.a]\nkeys = []", "tenant: unknown setting; did you mean tenants?"),
-    ("[guard]\ncolour = 1", "guard.colour: unknown setting; the choices here are check_pages, scrub"),
+    (
+        "[guard]\ncolour = 1",
+        "guard.colour: unknown setting; the choices here are check_bytes, check_pages, scrub",
+    ),
     ("[guard]\nadmin_keys = []", "guard.admin_keys: unknown setting here; it belongs at the top"),
     (f"admin_keys = [{{digest = '{DIGEST}', expire = 2030-01-01}}]", "did you mean expires?"),
     (f"admin_keys = [{{digest = '{DIGEST}', expires = 2030-01-01T00:00:00}}]", "needs a time zone"),

@@ -33,7 +33,7 @@ _BRIEF_POLL = 50e-6
 class Grammars:
     """One scheduler's limits on grammars. It also replaces the executor of SGLang's grammar backend."""
 
-    def __init__(self, scheduler: Scheduler, sandbox: Sandbox) -> None:
+    def __init__(self, scheduler: Scheduler, sandbox: Sandbox, replicas_in_step: int = 1) -> None:
         manager = scheduler.grammar_manager
         self.tenant = ""
         """The tenant of the request that SGLang is taking in. `submit` is not told it."""
@@ -41,7 +41,7 @@ class Grammars:
         self._ranks = Ranks(scheduler.dp_tp_cpu_group)
         self._lanes = Lanes(total=64, each=2)
         # Attention groups step together, so a stall of one is a stall of all.
-        self._allowance = Allowance(burst=1.0, share=0.1 / get_parallel().attn_dp_size)
+        self._allowance = Allowance(burst=1.0, share=0.1 / replicas_in_step)
         self._poll, self._polled_at = manager.SGLANG_GRAMMAR_POLL_INTERVAL, -1
         if self._backend is not None:
             self._backend.executor = self
@@ -124,7 +124,7 @@ def _refusal(message: str) -> FinishReason:
 def _init_scheduler(original: Hook, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     sandbox = Sandbox()  # before the model is loaded
     original(scheduler, *args, **kwargs)
-    scheduler.kvguard_grammars = Grammars(scheduler, sandbox)
+    scheduler.kvguard_grammars = Grammars(scheduler, sandbox, get_parallel().attn_dp_size)
 
 
 def _process_req_with_grammar(original: Hook, manager: Any, req: Any) -> Any:
