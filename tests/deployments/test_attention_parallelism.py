@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import itertools
 import json
 import time
 import types
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.long
 
 PUBLIC, POOL, CHUNK = prompt(0, 16), 512, 64
 REPLICAS = (0, 1)
+NUMBERS = itertools.count(100)
 PLACES = [(replica, rank) for replica in REPLICAS for rank in (0, 1)]
 FLAGS = (
     *("--tp-size", "4", "--ep-size", "4", "--max-total-tokens", str(POOL), "--enable-return-hidden-states"),
@@ -69,6 +71,7 @@ class Site:
 
     def start(self, name, replica, tokens, rid):
         """Return once a long request is decoding. `last` is a future for the last chunk of its stream."""
+        rid += f"-{next(NUMBERS)}"  # SGLang aborts a stream's id once more, two seconds after its end
         chunks, body = [], greedy(tokens, 300) | {"stream": True, "routed_dp_rank": replica, "rid": rid}
 
         def read():
