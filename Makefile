@@ -7,11 +7,11 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python $(BYTECODE) --constraint constraints.txt
 # A file's tests share their servers, so a file stays on one worker. tests/conftest.py orders the files.
 WORKERS ?= 2
-PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder -q --durations=20
+PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder -q --durations=20 -m 'not matrix'
 RECORDS := .pytest_cache/citations
 SGLANG_1 := .venv/sglang-1.0.1
 
-.PHONY: demo test test-all test-long test-sglang-1 citations fuzz lint constraints prepare
+.PHONY: demo test test-all test-long test-matrix test-sglang-1 citations fuzz lint constraints prepare
 
 demo: .venv/installed
 	$(BIN)/kvguard demo
@@ -26,7 +26,12 @@ test-all: .venv/models .venv/deployments $(SGLANG_1)
 	$(MAKE) --no-print-directory test-sglang-1 citations
 
 test-long: .venv/models .venv/deployments
-	$(PYTEST) -m long
+	$(PYTEST) -m 'long and not matrix'
+
+# What CI has no time for: the further cases, and then every deployment on SGLang 1.0.1.
+test-matrix: .venv/models .venv/deployments $(SGLANG_1)
+	$(PYTEST) -m matrix
+	PYTHONPATH=$(abspath $(SGLANG_1)) $(PYTEST) -m '' tests/deployments
 
 test-sglang-1: .venv/models $(SGLANG_1)
 	PYTHONPATH=$(abspath $(SGLANG_1)) $(PYTEST) --quick tests/server tests/properties tests/front \
