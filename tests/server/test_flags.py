@@ -208,7 +208,6 @@ REFUSED = {
         *("--encoder-only", "--language-only", "--enable-mm-global-cache", "--enable-prefix-mm-cache")
     ],
     "Sessions that keep KV": ["--enable-streaming-session", "--enable-session-radix-cache"],
-    "KV events": [f"--kv-events-config {SECRET}"],
     "Pipeline parallelism": ["--pp-size 2", "--pipeline-parallel-size 2", "--pp-s 2"],
     "Distributed-weight data parallelism": ["--dwdp-size 2"],
     "Attention data parallelism with other features": [

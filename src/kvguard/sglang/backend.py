@@ -24,7 +24,7 @@ from kvguard.pages.ranks import Ranks
 from kvguard.pages.recovery import Healer
 from kvguard.policy import Policy
 from kvguard.sglang import versions
-from kvguard.sglang.features import hicache, states, windows
+from kvguard.sglang.features import hicache, kv_events, states, windows
 from kvguard.sglang.flags import features
 from kvguard.sglang.pools import families, kinds, layouts
 from kvguard.sglang.pools.allocator import FullPool
@@ -69,6 +69,7 @@ def create(ctx: Any) -> GuardedRadixCache:
         forward_stream,
         get_parallel().dp_rank or 0,
     )
+    kv_events.install(runtime)
     hicache.install(runtime, setting)
     try:
         runtime.cache.configure(policy.shares, policy.unlisted_settings)

@@ -394,6 +394,16 @@ _HICACHE = (
     Owner("mem_cache.hicache_storage:HiCacheFile", reads="_get_suffixed_key _evictor"),
 )
 
+_KV_EVENTS = (
+    Owner(
+        "mem_cache.events:KVCacheEventRecorder",
+        overrides="record_store(medium) record_remove record_all_cleared take",
+    ),
+    Owner("mem_cache.unified_cache.unified_tree_core:UnifiedTreeCore", assigns="kv_events"),
+    Owner("mem_cache.unified_cache.unified_tree_core:UnifiedTreeNode", assigns="event_hash_value"),
+    Owner("mem_cache.unified_cache.unified_tree_core_interface", mentions="take"),
+)
+
 _DISAGGREGATION = (
     Owner(
         "disaggregation.prefill:SchedulerDisaggregationPrefillMixin",
@@ -570,6 +580,7 @@ _PROTOCOLS = (
 GUARD = (
     *(*_HTTP_PROCESS, *_MESSAGES, *_MEDIA, *_SCHEDULER, *_OUTPUTS, *_GRAMMARS, *_TREE, *_POOLS),
     *(*_HYBRIDS, *_SPECULATION, *_HICACHE, *_DISAGGREGATION, *_FUSED_ATTENTION, *_PROTOCOLS),
+    *_KV_EVENTS,
 )
 """Verified in every guarded server, whichever features it uses."""
 

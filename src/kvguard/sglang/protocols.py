@@ -180,6 +180,7 @@ class Node(Protocol):
     last_access_time: float
     write_through_pending_id: int | None
     load_back_pending_id: int | None
+    event_hash_value: list[int] | None
 
 
 class Allocator(Protocol):

@@ -69,6 +69,11 @@ FEATURES: tuple[Feature, ...] = (
         "real server, with damaged files and a restart",
     ),
     Feature(
+        "KV events",
+        any_set("kv_events_config"),
+        "real subscriber and replay, on two replicas with HiCache, and with EAGLE",
+    ),
+    Feature(
         "EAGLE",
         one_of("speculative_algorithm", "EAGLE"),
         "real server in Triton's interpreter, with faults and a public prefix",
@@ -134,6 +139,9 @@ GUARDED: dict[str, str] = {
         tokenizer_backend tokenizer_mode allow_auto_truncate enable_dynamic_batch_tokenizer
         enable_multimodal enable_token_space_processor mm_feature_transport allow_local_media_files
         allowed_local_media_paths allow_private_media_hosts
+    """,
+    "They tell a router which blocks are cached, by keyed ids alone, and how busy a replica is.": """
+        kv_events_config load_publish_endpoint
     """,
     "They send requests from inside the server, which get a namespace of their own.": """
         warmups

@@ -161,7 +161,7 @@ HARMLESS: dict[str, str] = {
     """,
     "They matter only with another feature, model or route that is refused.": """
         grpc_worker_threads grpc_response_timeout_secs smg_http_sidecar_port sidecar_args
-        load_publish_endpoint lmcache_config_file flexkv_config_file unified_cache_external_linker_backend
+        lmcache_config_file flexkv_config_file unified_cache_external_linker_backend
         unified_cache_external_linker_config enable_linker_mla_dedup hisparse_config
         hicache_storage_head_partition hicache_storage_layer_partition
         disaggregation_decode_radix_cache_prompt_only encoder_urls encoder_register_urls

@@ -103,12 +103,6 @@ REFUSALS: tuple[Refusal, ...] = (
         "they hold pages past a request's end, outside claims, caps and expiry",
         "Remove it. Plain sessions work, and reserved_tokens keeps a tenant's cache",
     ),
-    Refusal(
-        "KV events",
-        any_set("kv_events_config"),
-        "they publish token ids and salts",
-        "Remove it, and route by tenant",
-    ),
     # Parallelism.
     Refusal(
         "Pipeline parallelism",

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from sglang.srt.mem_cache.evict_policy import LRUStrategy
@@ -67,6 +67,8 @@ class GuardedTreeCore(UnifiedTreeCore):
         self.shares = Shares(params.token_to_kv_pool_allocator.size_full, params.page_size)
         self._leaves = _Leaves(self, params.page_size)
         self._touched = -1, 0.0
+        self.before_condemning: Callable[[list[Node]], None] = lambda nodes: None
+        """Is given a subtree's nodes, each before its parent."""
         super().__init__(params, components)
 
     def reset(self) -> None:
@@ -125,12 +127,13 @@ class GuardedTreeCore(UnifiedTreeCore):
         """Make a subtree unmatchable, by filing it under a salt that no request has."""
         if top in self.condemned:
             return
+        nodes = [top, *(node for node, _ in self.walk(top))]
+        self.before_condemning(nodes[::-1])
         del top.parent.children[top.key.child_key(self.page_size)]
         top.key = copy.copy(top.key)
         top.key.cache_salt = f"condemned/{top.id}"
         top.parent.children[top.key.child_key(self.page_size)] = top
-        self.condemned.add(top)
-        self.condemned.update(node for node, _ in self.walk(top))
+        self.condemned.update(nodes)
 
     def recount(self) -> None:
         reserved = (share for share in self.shares.resident.values() if share.reserved)
