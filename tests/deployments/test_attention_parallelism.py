@@ -232,6 +232,13 @@ def test_ranks_plan_alike_when_one_alone_finds_its_pool_full(site):
     site.cached_pages()
 
 
+def test_a_tenant_that_names_no_replica_keeps_its_hits(site):
+    tokens = prompt(90, 24)
+    metas = [site.server.generate(site.keys["acme"], tokens, 1)["meta_info"] for _ in range(2)]
+    assert metas[0]["dp_rank"] == metas[1]["dp_rank"]
+    assert [meta["cached_tokens"] for meta in metas] == [0, 23]
+
+
 def test_a_sessions_turns_stay_on_one_replica(site):
     key, history, last = site.keys["acme"], [], None
     session = site.server.post("/open_session", key, {"capacity_of_str_len": 100}).json()

@@ -22,6 +22,7 @@ def site(tmp_path_factory):
     extra = f'\n[[public_prefixes]]\nname = "p"\ntoken_ids = {PUBLIC}\n'
     policy = make_policy(tmp_path_factory.mktemp("policy"), tenants, extra + CHECK_BYTES)
     flags = ("--tp-size", "2", "--dp-size", "2", "--max-total-tokens", "1024")
+    flags += ("--load-balance-method", "round_robin")
     env = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1|0|1"}
     with serve(tiny_model(), *flags, policy=policy.path, env=env, faults=True, timeout=850) as server:
         faults = {place: Faults(server, rank=place[1], replica=place[0]) for place in PLACES}

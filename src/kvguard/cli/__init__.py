@@ -12,6 +12,7 @@ from kvguard.cli import key, tenant
 from kvguard.cli.audit import audit
 from kvguard.cli.check import CheckCommand, check
 from kvguard.cli.demo import demo
+from kvguard.cli.edge import edge
 from kvguard.cli.init import init
 from kvguard.cli.purge import purge
 from kvguard.cli.serve import serve
@@ -26,6 +27,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(init)
 app.command(cls=CheckCommand)(check)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
+app.command()(edge)
 app.add_typer(tenant.app, name="tenant")
 app.add_typer(key.app, name="key")
 app.command()(purge)

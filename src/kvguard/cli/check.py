@@ -74,7 +74,7 @@ def _summary(policy: Policy) -> dict[str, Any]:
     return {
         "policy": str(policy.path),
         "fingerprint": policy.fingerprint,
-        "valid_keys": {role: roles[role] for role in ("tenant", "gateway", "admin", "metrics")},
+        "valid_keys": {role: roles[role] for role in ("tenant", "gateway", "admin", "metrics", "router")},
         "unlisted_tenants": "refuse" if unlisted is None else dataclasses.asdict(unlisted),
         "identity_hook": policy.identity_hook,
         "public_prefixes": [prefix.name for prefix in policy.public_prefixes],

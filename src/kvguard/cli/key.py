@@ -28,6 +28,7 @@ def add(
     admin: Annotated[bool, typer.Option("--admin", help="An admin key.")] = False,
     metrics: Annotated[bool, typer.Option("--metrics", help="A key for metrics and status.")] = False,
     gateway: Annotated[bool, typer.Option("--gateway", help="A key for a trusted proxy.")] = False,
+    router: Annotated[bool, typer.Option("--router", help="A key for a router's probes.")] = False,
     expires: Annotated[str | None, typer.Option(help=f"When it stops working: {_WHEN}.")] = None,
     policy: PolicyPath = DEFAULT_POLICY,
 ) -> None:
@@ -37,10 +38,11 @@ def add(
         "admin": admin,
         "metrics": metrics,
         "gateway": gateway,
+        "router": router,
     }
     roles = [role for role, chosen in wanted.items() if chosen]
     if len(roles) != 1:
-        raise typer.BadParameter("give a tenant, or one of --admin, --metrics and --gateway")
+        raise typer.BadParameter("give a tenant, or one of --admin, --metrics, --gateway and --router")
     key = edits.add_key(policy, Caller(roles[0], tenant), _future(expires, "--expires"))
     remark(
         f"Added the key with id {_key_id(key_digest(key))}. Store it now: the policy holds only its digest."

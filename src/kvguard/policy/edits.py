@@ -127,6 +127,7 @@ def _entries(draft: Draft) -> Iterator[_Entry]:
     owners: list[tuple[Caller, object]] = [
         (Caller("admin"), draft.tables),
         (Caller("metrics"), draft.tables),
+        (Caller("router"), draft.tables),
         (Caller("gateway"), draft.tables.get("gateway")),
         *((Caller("tenant", name), table) for name, table in _tenant_tables(draft).items()),
     ]

@@ -11,7 +11,7 @@ from kvguard.policy.keyring import utf8
 from kvguard.policy.schema import Document, Key
 from kvguard.policy.values import SettingError, setting_path
 
-Role = Literal["tenant", "gateway", "admin", "metrics"]
+Role = Literal["tenant", "gateway", "admin", "metrics", "router"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +56,7 @@ def index_keys(document: Document) -> dict[str, tuple[Caller, float]]:
 def key_lists(document: Document) -> Iterator[tuple[Caller, list[Key]]]:
     yield Caller("admin"), document.admin_keys
     yield Caller("metrics"), document.metrics_keys
+    yield Caller("router"), document.router_keys
     yield Caller("gateway"), document.gateway.keys
     for name, table in document.tenants.items():
         yield Caller("tenant", name), table.keys

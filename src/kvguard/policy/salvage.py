@@ -97,7 +97,7 @@ class Remains:
 
     def _add(self, tables: dict[str, Any]) -> None:
         for name, value in tables.items():
-            if name in ("admin_keys", "metrics_keys"):
+            if name in ("admin_keys", "metrics_keys", "router_keys"):
                 self._add_keys((name,), value)
             elif name in ("tenants", "groups") and isinstance(value, dict):
                 for entry, table in value.items():

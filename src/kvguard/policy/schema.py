@@ -135,6 +135,7 @@ class Document(Table):
     event_log: FilePath | None = None
     admin_keys: Keys = []
     metrics_keys: Keys = []
+    router_keys: Keys = []
     defaults: DefaultsTable = DefaultsTable()
     tenants: dict[str, TenantTable] = {}
     groups: dict[str, GroupTable] = {}

@@ -1,6 +1,7 @@
 """Why a request was turned away, and how each API words that."""
 
 import json
+import re
 from http import HTTPStatus
 from typing import Literal
 
@@ -64,6 +65,9 @@ class Refusal(IdentityError, ValueError):
             headers.append((b"www-authenticate", b"Bearer"))
         if self.status_code == HTTPStatus.TOO_MANY_REQUESTS:
             headers.append((b"retry-after", b"1"))
+        # For a proxy that replaces the body of every 500, as a fleet's does.
+        if self.reason == "violation" and (incident := re.search("incident ([0-9a-f]+)", str(self))):
+            headers.append((b"x-kvguard-incident", incident[1].encode()))
         return headers
 
     def body(self, dialect: Dialect) -> bytes:

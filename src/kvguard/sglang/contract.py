@@ -523,7 +523,7 @@ _PROTOCOLS = (
     Owner(
         "managers.tokenizer_manager:TokenizerManager",
         reads="""model_config served_model_name is_generation allow_auto_truncate disaggregation_mode
-            lora_ref_cache rid_to_state asyncio_tasks""",
+            lora_ref_cache rid_to_state asyncio_tasks server_args""",
     ),
     Owner(
         "managers.utils:GenerationBatchResult",

@@ -54,7 +54,8 @@ def check(context: RequestContext, route: Route, body: Body, document: object, s
         or (route.dialect == "responses" and isinstance(fields.get("input"), list))  # may hold zlib data
     )
     if route.runs_model:
-        context.cache_salt = _salt(fields.get("cache_salt"), route)
+        in_body = fields.get("cache_salt")
+        context.cache_salt = context.hints.salt(in_body) or _salt(in_body, route)
     if route.strict:
         for name in _READ_BY_KVGUARD:
             fields.pop(name, None)

@@ -7,19 +7,22 @@ import traceback
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvguard.serving.asgi import documents, lookups
+from kvguard.serving.asgi import documents, lookups, probes
 from kvguard.serving.asgi.admin import Admin
 from kvguard.serving.asgi.bodies import Body, without_compression
 from kvguard.serving.asgi.reply import Reply, malformed, respond
 from kvguard.serving.engine import Server
 from kvguard.serving.identity.callers import NoTenant, identify
-from kvguard.serving.identity.context import ACTING_FOR, RequestContext
+from kvguard.serving.identity.context import ACTING_FOR, Principal, RequestContext
+from kvguard.serving.identity.routing import read_hints
+from kvguard.serving.identity.signed import read_identity
 from kvguard.serving.refusals import Refusal, route_closed
 from kvguard.serving.reloading import Reloader
 from kvguard.serving.routes import UNLISTED, Route, find_route
 from kvguard.serving.tenancy import Tenancy
 
 logger = logging.getLogger(__name__)
+_SIGNED_HINTS = "kvguard.hints"
 
 
 class Middleware:
@@ -32,6 +35,8 @@ class Middleware:
             self._record(Refusal("route_closed", "WebSockets are closed"), None, UNLISTED, scope)
             return await send({"type": "websocket.close", "code": 1008})
         route = find_route(scope["method"], scope["path"], scope.get("root_path", ""))
+        if probes.is_probe(self._tenancy.policy, route, scope):
+            return await probes.answer(self._inner, self._server, route, scope, receive, send)
         context = None
         try:
             context = await self.open_context(scope, route)
@@ -77,9 +82,13 @@ class Middleware:
         if route.access == "tenant" and _is_preflight(scope):
             return None
         tenancy = self._tenancy
-        who = await identify(
-            tenancy.policy, route, scope["headers"], tenancy.identity_hook, tenancy.warmup_keys
-        )
+        who: Principal | NoTenant
+        if route.access != "anyone" and (signed := read_identity(tenancy.policy, scope["headers"])):
+            who, scope[_SIGNED_HINTS] = signed
+        else:
+            who = await identify(
+                tenancy.policy, route, scope["headers"], tenancy.identity_hook, tenancy.warmup_keys
+            )
         if isinstance(who, NoTenant):
             return RequestContext() if who is NoTenant.SERVER else None
         # Where an identity hook names the tenant, only the hook names the user.
@@ -105,6 +114,7 @@ class Middleware:
             context = named
         if context.refusal is not None:
             raise context.refusal
+        context.hints = body.scope.get(_SIGNED_HINTS) or read_hints(body.scope["headers"])
         documents.check(context, route, body, document, self._server)
         return context
 

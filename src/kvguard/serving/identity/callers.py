@@ -11,7 +11,7 @@ from kvguard.serving.identity.hook import IdentityHook, ask_identity_hook
 from kvguard.serving.refusals import Refusal, route_closed, tenant_refused, unknown_key
 from kvguard.serving.routes import WARMUP_PATHS, Route
 
-_OPERATOR_ACCESS = {"admin": ("admin", "metrics"), "metrics": ("metrics",)}
+_OPERATOR_ACCESS = {"admin": ("admin", "metrics"), "metrics": ("metrics",), "router": ()}
 
 
 class NoTenant(enum.Enum):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from kvguard.policy import Tenant
 from kvguard.serving.bounds.prompts import PromptLimit
+from kvguard.serving.identity.routing import NO_HINTS, Hints
 from kvguard.serving.refusals import Refusal
 from kvguard.serving.routes import Route
 
@@ -36,6 +37,7 @@ class RequestContext:
 
     cache_salt: str | None = None
     """The client's own, from the body. Some routes would not pass it on."""
+    hints: Hints = NO_HINTS
     document: object = None
     """The parsed body, until the route takes it."""
     prompt_limit: PromptLimit | None = None

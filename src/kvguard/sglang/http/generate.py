@@ -22,6 +22,7 @@ from kvguard.sglang.hooks import Hook
 from kvguard.sglang.http.costs import Costs, check_options
 from kvguard.sglang.http.fields import name_the_field, screen
 from kvguard.sglang.http.objects import RequestInput, TokenizedInput, TokenizerManager
+from kvguard.sglang.http.placement import Placements
 from kvguard.sglang.http.ranges import Ranges, check_token_ids
 from kvguard.sglang.names import TICKET, VIOLATION
 
@@ -43,6 +44,7 @@ class GenerateCall(ModelCall):
         self.obj = obj
         self._manager = manager
         self._costs = Costs()
+        self._placements = Placements(manager, context)
 
     def check(self) -> None:
         """Before SGLang reads the request: refuse any field or value that a tenant may not send."""
@@ -90,6 +92,11 @@ class GenerateCall(ModelCall):
             check_token_ids(tokenized.input_ids, config.vocab_size)
         if generates:
             self._key_ids(tokenized, client_salt)
+        self._placements.place(tokenized, getattr(self.obj, "parallel_sample_num", 1))
+
+    def finish(self) -> None:
+        super().finish()
+        self._placements.give_back()
 
     def deliver(self, output: dict[str, Any]) -> None:
         """For each output: give it the client's own ids back, and count its tokens once it is finished."""

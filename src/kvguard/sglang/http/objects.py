@@ -29,6 +29,8 @@ class TokenizerManager(Protocol):
     kvguard_tenancy: Tenancy
     kvguard_reloader: Reloader
 
+    server_args: Any
+    """As the operator gave them, before SGLang resolved any "auto"."""
     model_config: ModelConfig
     served_model_name: str
     is_generation: bool
@@ -73,11 +75,12 @@ class SessionParams(Protocol):
 
 
 class TokenizedInput(Protocol):
-    """One sequence, as it is sent to the scheduler. An embedding has only the first three fields."""
+    """One sequence, as it is sent to the scheduler. An embedding has only the first four fields."""
 
     input_ids: Sequence[int]
     mm_inputs: object
     sampling_params: SamplingParams
+    routed_dp_rank: int | None
 
     cache_salt: str | None
     extra_key: str | None
