@@ -1,4 +1,4 @@
-"""Prefill/decode disaggregation. The tests with real servers are in disaggregation_pair.py."""
+"""Prefill/decode disaggregation. The tests with real servers are in the two disaggregation_*.py."""
 
 import importlib.util
 import os
@@ -20,6 +20,16 @@ from kvguard.sglang.features.disaggregation.bootstrap import PrefillServers, Roo
 
 @pytest.mark.long
 def test_a_real_pair_behind_the_router():
+    run_isolated("disaggregation_pair.py")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("which", ["not matrix", pytest.param("matrix", marks=pytest.mark.matrix)])
+def test_the_layouts_that_are_deployed(which):
+    run_isolated("disaggregation_layouts.py", "-m", which)
+
+
+def run_isolated(file, *options):
     """Mooncake listens on every interface, so those tests get a network namespace with loopback alone."""
     isolated = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
     isolated += ["sh", "-c", 'PATH="$PATH:/usr/sbin" ip link set lo up && exec "$@"', "sh"]
@@ -31,8 +41,8 @@ def test_a_real_pair_behind_the_router():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
             f"needs Mooncake, sglang-router, unshare and ip: {error}"
         )
-    tests = Path(__file__).with_name("disaggregation_pair.py")
-    assert subprocess.run([*isolated, sys.executable, "-m", "pytest", "-v", str(tests)]).returncode == 0
+    command = [sys.executable, "-m", "pytest", "-v", str(Path(__file__).with_name(file)), *options]
+    assert subprocess.run([*isolated, *command]).returncode == 0
 
 
 @pytest.mark.parametrize(

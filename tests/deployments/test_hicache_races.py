@@ -473,8 +473,8 @@ def test_a_backend_that_reads_the_host_pool_itself_is_refused(start):
 
 def test_no_other_way_leads_to_a_backend(start):
     assert start(storage=None).cache.attach_storage_backend("file")[0] is False
-    with pytest.raises(AttributeError, match="batch_set_v2"):
-        start().cache.cache_controller.storage_backend.batch_set_v2([])
+    with pytest.raises(AttributeError, match="batch_set_v1"):
+        start().cache.cache_controller.storage_backend.batch_set_v1([])
 
 
 def test_a_pool_that_copies_would_leave_behind_is_refused(start):

@@ -21,6 +21,7 @@ NOT_SGLANGS = (
     *("route.dependant", "field._type_adapter", "adapter.validator", "request._json"),  # FastAPI's
     *("error.loc", "error.msg", "formatter.use_colors"),  # pydantic's and uvicorn's
     "parser._actions",  # argparse's
+    "cuda.synchronize",  # torch's
     "chosen._replace",  # a named tuple's
     "AttentionBackend.get_cpu_graph_seq_len_fill_value",  # SGLang calls it, and only a few backends have it
     *("_server_args.*", "_defaults.*", "envs.[a-z]*"),  # server arguments, which `flags` lists

@@ -213,9 +213,6 @@ REFUSED = {
     "Attention data parallelism with other features": [
         f"--attn-dp-size 2, with {other}"
         for other in (
-            EAGLE,
-            "--disaggregation-mode decode",
-            "--enable-hierarchical-cache",
             "--is-embedding",
             "--enable-lora",
             "--enable-return-routed-experts",
@@ -257,10 +254,9 @@ REFUSED = {
         "--disaggregation-decode-allocation-policy prefill_complete",
     ],
     "Prefill/decode role switch": ["--enable-pd-role-switch"],
-    "Disaggregation with speculation": [f"--disaggregation-mode decode, with {EAGLE}"],
-    "HiCache with disaggregation or speculation": [
-        "--enable-hierarchical-cache, with --disaggregation-mode prefill",
-        f"--hicache-storage-backend file, with {EAGLE}",
+    "HiCache on a decode server": [
+        "--enable-hierarchical-cache, with --disaggregation-mode decode",
+        "--hicache-storage-backend file, with --disaggregation-mode decode",
     ],
     "Other HiCache storage": ["--hicache-storage-backend mooncake"],
     "Storage shared across topologies": ["--hicache-storage-key-scheme unified"],
@@ -343,8 +339,8 @@ def test_the_resolved_value_decides():
     draft = f"--speculative-draft-model-path {tiny_model('eagle_draft')} --attention-backend triton"
     assert found(parse(f"--speculative-algorithm NEXTN {draft}", tiny_model())) == {}
     flag = "--speculative-algorithm eagle3"
-    passed = found(parse(f"{flag} {draft} --enable-hierarchical-cache", tiny_model()))
-    assert list(passed) == ["HiCache with disaggregation or speculation"]
+    passed = found(parse(f"{flag} {draft} --speculative-adaptive", tiny_model()))
+    assert list(passed) == ["EAGLE's variants"]
     assert f"{flag}, which SGLang resolves to EAGLE3" in passed.popitem()[1]
 
 

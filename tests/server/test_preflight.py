@@ -84,6 +84,24 @@ def test_the_configuration_tells_the_pool_and_the_level(judge, model, line, pool
     assert "check_pages is off" in unchecked.given_up[0]
 
 
+@pytest.mark.parametrize(
+    ("name", "line", "objection"),
+    [
+        ("fp8_e4m3", "prefill", None),
+        ("fp8_e4m3", "prefill --kv-cache-dtype fp8_e4m3", None),
+        ("fp4", "decode", None),
+        ("fp4", "prefill", "Set it to fp8_e4m3 or fp8_e5m2"),
+        ("fp8_e4m3", "prefill --kv-cache-dtype fp8_e5m2", "quantized already"),
+        ("fp8_e4m3", "prefill --disaggregation-enable-kv-checksum", "own checksum"),
+    ],
+)
+def test_a_cast_that_cannot_work_is_named(judge, monkeypatch, name, line, objection):
+    monkeypatch.setenv("KVGUARD_PREFILL_SERVERS", "127.0.0.1:8998")
+    monkeypatch.setenv("KVGUARD_DECODE_KV_CACHE_DTYPE", name)
+    found = judge(f"--disaggregation-mode {line}", "mla", PUBLIC.format(7)).obstacles
+    assert [objection in str(obstacle) for obstacle in found] == [True] * bool(objection), found
+
+
 def test_every_argument_that_the_rules_read_is_sglangs():
     """A misspelt one would read as switched off."""
     source = "".join(map(inspect.getsource, (families, kinds, settings)))
@@ -101,7 +119,7 @@ def test_what_the_flags_the_model_and_the_policy_hold_against_it_is_listed_at_on
     assert named(report) == [
         *("Ray", "HiCache or disaggregation on this model"),
         *("Fused attention on this model", "Byte checks on a hybrid"),
-        *("List of prefill servers", "Public prefixes with disaggregation"),
+        "List of prefill servers",
         *("Room for requests", "Identity hook", "Public prefix"),
     ]
     assert all("\n" not in str(obstacle) and obstacle.remedy for obstacle in report.obstacles)

@@ -9,15 +9,16 @@ import torch
 
 
 class HostScrubber:
-    """Zeroes pages of `words`, whose second dimension is the pages, in the order that they are freed."""
+    """Zeroes pages in the order that they are freed."""
 
-    def __init__(self, words: torch.Tensor) -> None:
-        self._words = words
+    def __init__(self, num_pages: int) -> None:
+        self.buffers: list[torch.Tensor] = []
+        """The second dimension of each is the pages."""
         self._thread = ThreadPoolExecutor(1, "kvguard-scrub")
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
-        self._scrubs: deque[tuple[int, Future[torch.Tensor]]] = deque()
-        self._last_scrub = torch.zeros(words.shape[1], dtype=torch.int64)
+        self._scrubs: deque[tuple[int, Future[None]]] = deque()
+        self._last_scrub = torch.zeros(num_pages, dtype=torch.int64)
 
     def scrub(self, pages: torch.Tensor) -> None:
         """Never waits."""
@@ -34,5 +35,6 @@ class HostScrubber:
                 self._scrubs.popleft()[1].result()
 
     @torch.inference_mode()
-    def _zero(self, pages: torch.Tensor) -> torch.Tensor:
-        return self._words.index_fill_(1, pages, 0)
+    def _zero(self, pages: torch.Tensor) -> None:
+        for buffer in self.buffers:
+            buffer.index_fill_(1, pages, 0)

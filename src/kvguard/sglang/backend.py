@@ -53,6 +53,7 @@ def create(ctx: Any) -> GuardedRadixCache:
     tokens = [
         warmup.tokenize(p, ctx.tp_worker.tokenizer, setting("chat_template"), ctx.model_config, grid)
         for p in policy.public_prefixes
+        if setting("disaggregation_mode") != "decode"  # which computes no prompt
     ]
     runtime = assemble(
         ctx.params,

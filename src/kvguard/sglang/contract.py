@@ -210,7 +210,7 @@ _SCHEDULER = (
             finished_reason finished_len finished_output require_reasoning return_hidden_states
             return_routed_experts return_indexer_topk return_sampling_mask routed_experts indexer_topk
             token_indices_to_pool multi_item_delimiter_indices token_type_ids logprob_start_len tokenizer
-            grammar_key""",
+            grammar_key bootstrap_host bootstrap_room""",
     ),
     Owner(_REQ, assigns="re"),
     Owner(
@@ -373,9 +373,10 @@ _SPECULATION = (
 _HICACHE = (
     Owner(
         "mem_cache.unified_radix_cache:UnifiedRadixCache",
-        overrides="""attach_storage_backend _track_write_through_node _finish_write_through_ack writing_check
-            write_backup_storage load_back prefetch_from_storage(matched_prefix_tokens cache_salt)
-            _handle_prefetch_result _can_fence_write_back_on_streams@1.0 _write_back_batch_tokens@1.0""",
+        overrides="""register_sidecar_pool attach_storage_backend _track_write_through_node writing_check
+            _finish_write_through_ack write_backup_storage load_back _handle_prefetch_result
+            prefetch_from_storage(matched_prefix_tokens cache_salt) _can_fence_write_back_on_streams@1.0
+            _write_back_batch_tokens@1.0""",
     ),
     Owner(
         "mem_cache.unified_cache.unified_tree_core:UnifiedTreeCore",
@@ -424,9 +425,17 @@ _DISAGGREGATION = (
     Owner("disaggregation.decode:DecodeRequest", assigns="kv_receiver waiting_for_input"),
     Owner(
         "disaggregation.common.conn:CommonKVManager",
-        hooks="is_abort_release_safe apply_prefill_status(bootstrap_room)",
+        hooks="__init__ is_abort_release_safe apply_prefill_status(bootstrap_room)",
         assigns="kv_status_msg_carries_reason",
     ),
+    Owner(
+        "disaggregation.base.conn:KVArgs", assigns="kv_data_ptrs kv_data_lens kv_item_lens kv_cache_dtype_str"
+    ),
+    Owner(
+        "disaggregation.mooncake.conn:MooncakeKVManager",
+        overrides="send_kvcache send_kvcache_slice send_kvcache_dcp",
+    ),
+    Owner("layers.radix_attention:RadixAttention", assigns="k_scale v_scale"),
     Owner("disaggregation.mooncake.conn", mentions="apply_prefill_status@0.5"),
     Owner(
         "disaggregation.common.conn:CommonKVSender",
@@ -444,10 +453,19 @@ _DISAGGREGATION = (
         hooks="set_buf",
         reads="""output_token_logprobs_val output_token_logprobs_idx output_top_logprobs_val
             output_top_logprobs_idx output_token_sampling_mask_len output_token_sampling_mask_idx
-            output_token_sampling_logprobs""",
+            output_token_sampling_logprobs output_topk_p output_topk_index output_hidden_states
+            output_dsa_topk_indices""",
     ),
-    Owner("mem_cache.common", hooks="backup_kv_cache"),
+    Owner("mem_cache.common", hooks="backup_kv_cache restore_kv_cache"),
     Owner("mem_cache.kv_cache_builder", hooks="resolve_decode_retraction_backup"),
+)
+
+_SPARSE = (
+    Owner(
+        "layers.attention.dsa.utils",
+        hooks="should_use_dsa_fused_topk should_remap_pd_dsa_seed_to_local_slots",
+    ),
+    Owner("layers.attention.dsa_backend", mentions="should_use_dsa_fused_topk"),
 )
 
 _FUSED_ATTENTION = (
@@ -494,8 +512,8 @@ _PROTOCOLS = (
         reads="""sampling_params rid kv origin_input_ids output_ids seqlen prefix_len extend_len extend_end
             last_node cache_request_handle is_retracted retracted_stain retraction_count
             is_prefill_only beam_group grammar extra_key lora_id multimodal_inputs input_embeds
-            positional_embed_overrides output_ids_through_stop return_logprob logprob bootstrap_host
-            bootstrap_port bootstrap_room metadata_buffer_index disagg_kv_sender
+            positional_embed_overrides output_ids_through_stop return_logprob logprob
+            bootstrap_port metadata_buffer_index disagg_kv_sender
             finished set_finish_with_abort inflight_steps@1.0""",
     ),
     Owner(
@@ -581,6 +599,7 @@ GUARD = (
     *(*_HTTP_PROCESS, *_MESSAGES, *_MEDIA, *_SCHEDULER, *_OUTPUTS, *_GRAMMARS, *_TREE, *_POOLS),
     *(*_HYBRIDS, *_SPECULATION, *_HICACHE, *_DISAGGREGATION, *_FUSED_ATTENTION, *_PROTOCOLS),
     *_KV_EVENTS,
+    *_SPARSE,
 )
 """Verified in every guarded server, whichever features it uses."""
 
@@ -608,6 +627,19 @@ CPU_PLATFORM = (
     Owner("mem_cache.pool_host.base:HostKVCache", assigns="pin_memory"),
     Owner("mem_cache.pool_host.mha", assigns="transfer_kv_direct"),
     Owner("mem_cache.pool_host.mla", assigns="transfer_kv_direct"),
+    Owner("mem_cache.pool_host.dsa", assigns="transfer_kv_direct"),
+    Owner("arg_groups.model_hook", hooks="handle_model_specific_adjustments"),
+    Owner("arg_groups.pipeline", mentions="handle_model_specific_adjustments"),
+    Owner("layers.attention.dsa.dsa_indexer:Indexer", assigns="forward_native"),
+    Owner(
+        "layers.attention.base_attn_backend:AttentionBackend",
+        overrides="forward update_verify_buffers_to_fill_after_draft",
+    ),
+    Owner("speculative.eagle_worker_common", mentions="update_verify_buffers_to_fill_after_draft"),
+    Owner(
+        "speculative.draft_utils:DraftBackendFactory",
+        assigns="_create_dsa_prefill_backend _create_dsa_decode_backend",
+    ),
     Owner("hardware_backend.gpu.quantization.awq_kernels", assigns="awq_dequantize"),
     Owner(
         "layers.attention.mamba.mamba",
@@ -615,7 +647,12 @@ CPU_PLATFORM = (
     ),
     Owner("sglang.kernels.ops.mamba.causal_conv1d_triton:CausalConv1dOp", assigns="forward_native@1.0"),
     Owner("sglang.kernels.ops.speculative.spec_tree", assigns="_is_xpu"),
-    Owner("distributed.parallel_state", assigns="_is_cpu all_gather_single"),
+    Owner(
+        "distributed.parallel_state",
+        assigns="_is_cpu all_gather_single reg_all_to_all_single",
+        reads="_groups",
+    ),
+    Owner("distributed.parallel_state:GroupCoordinator", reads="_all_to_all_single"),
     Owner("layers.dp_attention", assigns="memcpy_func"),
     Owner("layers.moe.fused_moe_native", assigns="moe_forward_native"),
     Owner(

@@ -10,6 +10,7 @@ from kvguard.sglang import contract, contract_check, cpu, versions
 from kvguard.sglang.features.disaggregation.hooks import HOOKS as DISAGGREGATION_HOOKS
 from kvguard.sglang.features.hicache.hooks import HOOKS as HICACHE_HOOKS
 from kvguard.sglang.features.replicas.hooks import HOOKS as REPLICA_HOOKS
+from kvguard.sglang.features.sparse.hooks import HOOKS as SPARSE_HOOKS
 from kvguard.sglang.features.speculation.hooks import HOOKS as SPECULATION_HOOKS
 from kvguard.sglang.flags import features
 from kvguard.sglang.flags.launch import is_from_command_line
@@ -103,6 +104,7 @@ _ALL: tuple[dict[str, Hook], ...] = (
     LOG_HOOKS,
     SESSION_HOOKS,
     REPLICA_HOOKS,
+    SPARSE_HOOKS,
     HICACHE_HOOKS,
     DISAGGREGATION_HOOKS,
     {

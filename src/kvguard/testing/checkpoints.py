@@ -66,6 +66,17 @@ def as_eagle3_draft(weights: Weights, config: Any) -> Weights:
     return draft
 
 
+def with_nextn_layer(weights: Weights, config: Any) -> Weights:
+    """Make the layer after the last a draft whose logits are all 0, so that it proposes token 0."""
+    width, layer = config["hidden_size"], f"model.layers.{config['num_hidden_layers']}"
+    return weights | {
+        f"{layer}.eh_proj.weight": torch.eye(width).repeat(1, 2),
+        f"{layer}.enorm.weight": torch.ones(width),
+        f"{layer}.hnorm.weight": torch.ones(width),
+        f"{layer}.shared_head.norm.weight": torch.zeros(width),
+    }
+
+
 def add_image_processor(folder: Path) -> None:
     import transformers
 

@@ -30,10 +30,12 @@ FaultKind = Literal[
     "free_pages_lost",  # all free pages vanish from the list
     "kv_indices",  # the Triton backend's own list names `other`'s slot, after the gate has run
     "flipped_bit",  # bit `value` of the position's KV, in the last layer; the tags stay right
+    "foreign_index",  # the page's indexer keys become those of `other`'s page; KV and tags stay right
     # With HiCache, as the victim's prefix is about to be loaded back from the host:
     "loaded_into_use",  # the allocator hands out a page of `other`'s for it
     "foreign_host_page",  # its node names a host page of `other`'s
     "host_page_freed",  # one of its host pages is freed
+    "host_index_lost",  # the indexer's keys of one host page are zeroed
     # In a hybrid model's second pool:
     "foreign_window",  # the position maps to the sliding-window page that `other` wrote last
     "window_index",  # it maps to `value`
@@ -84,6 +86,10 @@ class Faults:
         """Return None if the last fault is still waiting, else its `page` and the victim's `retractions`."""
         fired: dict[str, Any] | None = self._ask("fired")
         return fired
+
+    def has_seen_other(self) -> bool:
+        """Say whether the last fault's `other` has been in a batch."""
+        return bool(self._ask("seen"))
 
     def gather(self, count: int) -> None:
         """Hold the next `count` requests back until all have come, then queue them longest first."""

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 
 from kvguard.sglang.runtime import runtime_of
 
-KINDS = ("loaded_into_use", "foreign_host_page", "host_page_freed")
+KINDS = ("loaded_into_use", "foreign_host_page", "host_page_freed", "host_index_lost")
 
 
 def strike(kind: str, tree_cache: Any, node_id: int, other_slots: torch.Tensor | None) -> int:
@@ -18,6 +19,10 @@ def strike(kind: str, tree_cache: Any, node_id: int, other_slots: torch.Tensor |
         page = int(own[0]) // size
         tree_cache.host_pool_group.free(own[:size].clone())
         return page
+    if kind == "host_index_lost":
+        indexer = tree_cache.host_pool_group.get_pool(PoolName.INDEXER)
+        indexer.set_from_flat_data_page(int(own[0]), indexer.get_dummy_flat_data_page())
+        return int(own[0]) // size
     if other_slots is None:
         raise ValueError(f"{kind} needs `other`")
     if kind == "loaded_into_use":
@@ -39,10 +44,13 @@ def host_census(tree_cache: Any) -> dict[str, int]:
     values = [data.host_value for data in _node_data(tree_cache) if data.host_value is not None]
     cached = {slot for value in values for slot in value[::size].tolist()}
     others = [slot for slot in range(0, pool.size, size) if slot not in cached]
+    pools = [entry.host_pool for entry in tree_cache.host_pool_group.entries]
     return {
         "host_cached": len(cached),
         "host_lost": len(others) - pool.available_size() // size,
-        "host_residue": sum(bool(pool.get_data_page(slot).view(torch.uint8).any()) for slot in others),
+        "host_residue": sum(
+            bool(p.get_data_page(slot).view(torch.uint8).any()) for slot in others for p in pools
+        ),
     }
 
 

@@ -102,6 +102,8 @@ class _Injector:
                 self._awaited = message["count"]
             case "fired" if self._struck is not None:
                 reply = {"page": self._struck[1], "retractions": self._struck[0].retraction_count}
+            case "seen":
+                reply = self._other_slots is not None
             case "transfer":
                 reply = self._transfers.answer(message["action"], message.get("value", 0))
             case "pool":
@@ -198,6 +200,9 @@ class _Injector:
                 pool = self._allocator.get_kvcache()
                 buffer = pool.kv_buffer[-1] if hasattr(pool, "kv_buffer") else pool.v_buffer[-1]
                 buffer[int(row[at])].view(torch.uint8).flatten()[fault.value // 8] ^= 1 << fault.value % 8
+            case "foreign_index":
+                keys = self._allocator.get_kvcache().index_k_with_scale_buffer[0]
+                keys[page] = keys[int(other[at]) // size]
             case "kv_indices":
                 self._corrupt_kv_indices(index, at, int(other[at]))
                 page = int(other[at]) // size

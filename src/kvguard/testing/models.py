@@ -58,6 +58,22 @@ _FAMILIES |= {
         "moe_intermediate_size": 64,
         "tie_word_embeddings": False,
     },
+    "sparse": _FAMILIES["mla"]
+    | {
+        "model_type": "glm_moe_dsa",
+        "num_hidden_layers": 3,  # the last becomes the draft
+        "num_nextn_predict_layers": 1,
+        "indexer_types": ["full", "shared", "full"],
+        "index_topk": 32,
+        "index_n_heads": 4,
+        "index_share_for_mtp_iteration": True,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "moe_intermediate_size": 64,
+        "tie_word_embeddings": False,
+    },
     "sliding_window": _FAMILIES["gqa"]
     | {
         "model_type": "mellum",
@@ -131,7 +147,8 @@ def real_model() -> Path:
 def tiny_model(family: str = "gqa", **config: Any) -> Path:
     """Return the folder of a seeded two-layer model with SmolLM2's tokenizer, building it once.
 
-    `family` is "gqa" (Llama), "mla" (DeepSeek V3), "moe" ("mla" with experts), "sliding_window" (Mellum),
+    `family` is "gqa" (Llama), "mla" (DeepSeek V3), "moe" ("mla" with experts), "sparse" (GLM 5, with a
+    NEXTN draft that always proposes token 0), "sliding_window" (Mellum),
     "mamba" (Falcon-H1), "vision" (Qwen2-VL), "int4" ("gqa" in AWQ's format), "eagle_draft" (an EAGLE draft
     for "gqa") or "eagle3_draft" (an EAGLE3 draft that always proposes token 100). `config` overrides its
     Hugging Face configuration.
@@ -172,6 +189,11 @@ def _build(folder: Path, config: dict[str, Any]) -> None:
         checkpoints.add_image_processor(folder)
     if "quantization_config" in config:
         checkpoints.convert(folder, checkpoints.as_awq, quantization_config=config["quantization_config"])
+    if "indexer_types" in config:
+        saved = json.loads((folder / "config.json").read_text())
+        lists = {name: saved[name][:-1] for name in ("indexer_types", "layer_types", "mlp_layer_types")}
+        layers = config["num_hidden_layers"] - 1
+        checkpoints.convert(folder, checkpoints.with_nextn_layer, num_hidden_layers=layers, **lists)
     if "architectures" in config:
         as_draft = checkpoints.as_eagle3_draft if "eagle_config" in config else checkpoints.as_eagle_draft
         checkpoints.convert(folder, as_draft, architectures=config["architectures"])

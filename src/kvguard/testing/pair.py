@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import httpx
 import psutil
+import torch
 
 from kvguard.testing.faults import Faults
 from kvguard.testing.server import Server, StartError, free_port, serve
@@ -23,12 +24,14 @@ TransferFault = Literal[
     "flipped_bit",
     "misplaced_pages",  # they land in reverse order
     "stalled_write",  # it waits for `resume`, while later requests pass it
+    "stale_index",  # the KV is written, and the indexer's keys are not
     # On the decode server:
     "handed_in_use",  # the next request is given a page of one that is running
     "lowest_pages_first",  # the free list is sorted
     "early_release",  # as in stock SGLang once its timeout has passed, until the next `resume`
     # On both:
     "same_room",  # the next request gets the room `value`, whoever sent it
+    "keep_pages",  # no fault: the next transfer's pages are kept, as sent or as received, for `kept_pages`
 ]
 
 
@@ -37,6 +40,11 @@ class TransferFaults(Faults):
 
     def arm_transfer(self, kind: TransferFault, value: int = 0) -> None:
         self._ask("transfer", action=kind, value=value)
+
+    def kept_pages(self) -> dict[str, Any]:
+        """Return the `pages` of each buffer and, from a prefill server, the bytes `sent` since."""
+        kept: dict[str, Any] = torch.load(self._ask("transfer", action="kept_pages"))
+        return kept
 
     def resume(self) -> None:
         self._ask("transfer", action="resume")
@@ -67,6 +75,7 @@ def serve_pair(
     *flags: str,
     policy: Path,
     decode_flags: Sequence[str] = (),
+    prefill_flags: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
 ) -> Iterator[Pair]:
     """Run all three, guarded and with injectors. The router does not retry, so that every error shows.
@@ -88,7 +97,10 @@ def serve_pair(
             return stack.enter_context(server)
 
         with ThreadPoolExecutor(2) as starters:
-            starts = starters.submit(start, "prefill"), starters.submit(start, "decode", *decode_flags)
+            starts = (
+                starters.submit(start, "prefill", *prefill_flags),
+                starters.submit(start, "decode", *decode_flags),
+            )
         prefill, decode = (started.result() for started in starts)
         yield Pair(stack.enter_context(_route(prefill, decode, port)), prefill, decode, port, threads)
 

@@ -1,10 +1,14 @@
 """The scheduler's side of `kvguard.testing.pair.TransferFaults`."""
 
 import functools
+import os
 import threading
 from typing import Any
 
+import torch
+
 from kvguard.sglang.hooks import Hook
+from kvguard.sglang.pools import layouts
 
 
 class TransferInjector:
@@ -14,6 +18,7 @@ class TransferInjector:
         self._stage = "armed"
         self._resumed = threading.Event()
         self._timeout: float | None = None
+        self._kept: dict[str, Any] = {}
 
     def answer(self, action: str, value: int = 0) -> str:
         scheduler = self._scheduler
@@ -23,6 +28,18 @@ class TransferInjector:
             case "flipped_bit" | "misplaced_pages" | "stalled_write":
                 write = functools.partial(self._write, action, entrance.kv_manager)
                 self._once(entrance.kv_manager, "send_kvcache", write)
+            case "stale_index":
+                self._once(entrance.kv_manager, "maybe_send_extra", lambda *_, **__: 0)
+            case "keep_pages" if receiving is not None:
+                self._once(receiving, "_commit_transfer_to_req", self._keep_pages)
+            case "keep_pages":
+                self._once(scheduler.disagg_metadata_buffers, "set_buf", self._keep_pages)
+                engine, self._kept = entrance.kv_manager.engine, {"sent": 0}
+                engine.batch_transfer_sync = functools.partial(_count, self._kept, engine.batch_transfer_sync)
+            case "kept_pages":
+                path = f"{os.environ['KVGUARD_INJECTOR_FOLDER']}/pages-{os.getpid()}.pt"
+                torch.save(self._kept, path)
+                return path
             case "same_room":
                 self._once(entrance, "add", functools.partial(_add_to_room, value))
             case "handed_in_use":
@@ -55,10 +72,17 @@ class TransferInjector:
         self._resumed.clear()
         setattr(target, name, call)
 
+    def _keep_pages(self, original: Hook, holder: Any, *args: Any, **kwargs: Any) -> Any:
+        req, size = getattr(holder, "req", holder), self._allocator.page_size
+        row = self._scheduler.req_to_token_pool.req_to_token[req.kv.req_pool_idx]
+        pages = row[: len(req.origin_input_ids) : size].long() // size
+        self._kept["pages"] = [buffer[pages] for buffer in layouts.page_buffers(self._allocator) or ()]
+        return original(holder, *args, **kwargs)
+
     def _write(self, kind: str, manager: Any, send: Hook, *args: Any, **kwargs: Any) -> int:
         session, sources, pointers, targets, *rest = args
         keys = self._allocator.get_kvcache().get_key_buffer(0)
-        byte = keys[int(sources[0]) * self._allocator.page_size].flatten().numpy().view("uint8")[:1]
+        byte = keys[int(sources[0]) * self._allocator.page_size].flatten().view(torch.uint8).numpy()[:1]
         if kind == "stalled_write":
             _replace_workers(manager)
             self._stage = "stalled"
@@ -80,6 +104,11 @@ class TransferInjector:
         row = self._scheduler.running_batch.reqs[0].kv.req_pool_idx
         slots[:size] = self._scheduler.req_to_token_pool.req_to_token[row, :size]
         return slots
+
+
+def _count(kept: dict[str, Any], write: Hook, session: str, sources: Any, targets: Any, lengths: Any) -> Any:
+    kept["sent"] += sum(map(int, lengths))
+    return write(session, sources, targets, lengths)
 
 
 def _add_to_room(room: int, add: Hook, req: Any, *args: Any, **kwargs: Any) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from sglang.srt.mem_cache.pool_host import base, mha, mla
+from sglang.srt.mem_cache.pool_host import base, dsa, mha, mla
 
 
 def install() -> None:
@@ -11,7 +11,7 @@ def install() -> None:
     base.HostKVCache.pin_memory = property(lambda _: False, lambda _, __: None)
     # SGLang leaves 10 GiB free beside a host pool, which is more than a small machine has.
     base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 1 << 30
-    mha.transfer_kv_direct = mla.transfer_kv_direct = _transfer_kv_direct
+    mha.transfer_kv_direct = mla.transfer_kv_direct = dsa.transfer_kv_direct = _transfer_kv_direct
 
 
 def _transfer_kv_direct(

@@ -24,12 +24,13 @@ class CpuPlatform(CpuSRTPlatform):
             os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", server_args.dtype)
 
     def init_backend(self) -> None:
-        from kvguard.sglang.cpu import host_pools, kernels, pinning, ranks
+        from kvguard.sglang.cpu import host_pools, kernels, pinning, ranks, sparse
 
         host_pools.install()
         kernels.install()
         pinning.install()
         ranks.install()
+        sparse.install()
 
     def support_mamba_cache_extra_buffer(self) -> bool:
         return True

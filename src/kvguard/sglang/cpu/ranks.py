@@ -16,6 +16,7 @@ _gather = parallel_state.all_gather_single
 def install() -> None:
     parallel_state._is_cpu = True  # so that tensors are gathered and scattered over Gloo
     parallel_state.all_gather_single = _gather_flat
+    parallel_state.reg_all_to_all_single = _all_to_all
     dp_attention.memcpy_func = dp_attention.memcpy_cpu
     forward_batch_info._is_cpu = True  # so that no memory is pinned
     AttentionBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1  # the length of a padding row
@@ -25,6 +26,11 @@ def install() -> None:
 def _gather_flat(output: torch.Tensor, part: torch.Tensor, **kwargs: Any) -> Any:
     """NCCL can stack the parts along a new dimension. Gloo can only join them."""
     return _gather(output.view(-1), part.reshape(-1), **kwargs)
+
+
+def _all_to_all(output: torch.Tensor, parts: torch.Tensor, group_name: str) -> None:
+    """SGLang registers this operator for GPUs alone."""
+    parallel_state._groups[group_name]()._all_to_all_single(output, parts)
 
 
 def _local_experts(layer: Any, x: torch.Tensor, chosen: Any, config: object) -> torch.Tensor:

@@ -35,10 +35,7 @@ def _names_key_header(headers: tuple[str, ...] | None) -> bool:
     return any(header.strip().lower() in ("authorization", "x-api-key") for header in headers or ())
 
 
-_DISAGGREGATES = other_than("disaggregation_mode", "null")
-_SPECULATES = any_set("speculative_algorithm")
 _MOVES_PAGES = "it places or moves KV in ways that the ledger does not follow"
-_MOVE_TOGETHER = "together they move pages on further paths, which are not checked"
 _NO_MIDDLEWARE = "requests would reach the scheduler without passing kvguard's authentication"
 _USE_HTTP = "Remove it, and use the HTTP API"
 _USE_TP = "Remove it, and split the model with --tp-size"
@@ -123,9 +120,7 @@ REFUSALS: tuple[Refusal, ...] = (
         above_one("attn_dp_size"),
         "they have not been tested with idle ranks, padding rows and rows gathered from all ranks",
         "Remove one of the two",
-        only_with=_SPECULATES
-        + _DISAGGREGATES
-        + any_set("enable_hierarchical_cache", "is_embedding", "enable_lora", "lora_paths")
+        only_with=any_set("is_embedding", "enable_lora", "lora_paths")
         + any_set("enable_return_routed_experts", "enable_return_indexer_topk")
         + one_of("attention_backend", BACKEND),
         leaks=False,
@@ -259,21 +254,13 @@ REFUSALS: tuple[Refusal, ...] = (
         "a switch forgets which aborted transfers may still write, so their pages could be reused",
         "Remove it, and restart a server to change its role",
     ),
-    Refusal(
-        "Disaggregation with speculation",
-        _DISAGGREGATES,
-        _MOVE_TOGETHER,
-        "Remove one of the two",
-        only_with=_SPECULATES,
-        leaks=False,
-    ),
     # Tiers outside the device.
     Refusal(
-        "HiCache with disaggregation or speculation",
+        "HiCache on a decode server",
         any_set("enable_hierarchical_cache", "hicache_storage_backend"),
-        _MOVE_TOGETHER,
-        "Keep only one of these features",
-        only_with=_DISAGGREGATES + _SPECULATES,
+        "kvguard checks a transfer as a whole prompt in fresh pages, so no part of it may come from a cache",
+        "Give HiCache to the prefill servers alone",
+        only_with=one_of("disaggregation_mode", "decode"),
         leaks=False,
     ),
     Refusal(

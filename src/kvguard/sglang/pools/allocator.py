@@ -153,7 +153,7 @@ class FullPool(AllocatorPool):
     def __init__(self, cache: GuardedRadixCache, ledger: Ledger | None, scrubber: Scrubber | None) -> None:
         outer = cache.token_to_kv_pool_allocator
         self.name = type(outer.get_kvcache()).__name__
-        self.copyable = layouts.is_plain(outer)
+        self.copyable = layouts.is_paged(outer)
         super().__init__(cache, layouts.full_allocator(outer), ledger, scrubber)
         if cache.req_to_token_pool.req_to_token.is_cuda and (ledger or scrubber):
             warm_ledger(self.allocator.page_size, cache.req_to_token_pool.req_to_token.device)

@@ -32,7 +32,7 @@ def check_model(ctx: kinds.Context, policy: Policy) -> list[str]:
 
 
 def obstacles(pools: Pools, launch: Launch, policy: Policy) -> list[Obstacle]:
-    found = [*_against_flags(pools, launch), *_against_policy(pools, policy)]
+    found = [*_against_flags(pools, launch), *_against_policy(pools, launch, policy)]
     if untagged := _untagged(pools):
         why, remedy = f"kvguard cannot tag the pages of {untagged[0]}", untagged[1]
         found.insert(0, Obstacle("KV pool", f"this model's {pools.name}", why, remedy, Cause.UNCHECKED))
@@ -74,11 +74,11 @@ def _against_flags(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
         )
     movers = ["enable_hierarchical_cache"] * bool(launch.value("enable_hierarchical_cache"))
     movers += ["disaggregation_mode"] * (launch.value("disaggregation_mode") not in (None, "null"))
-    if movers and not pools.plain:
+    if movers and not pools.paged:
         yield Obstacle(
             "HiCache or disaggregation on this model",
             passed(movers),
-            "kvguard guards them only for plain MHA and MLA pools",
+            "kvguard guards them only for MHA, MLA and sparse MLA pools",
             "Serve this model without them",
             Cause.UNTESTED,
         )
@@ -105,8 +105,9 @@ def _odd_windows(pools: Pools) -> bool:
     return pools.windows and (pools.only_windows or not pools.known)
 
 
-def _against_policy(pools: Pools, policy: Policy) -> Iterator[Obstacle]:
-    if policy.public_prefixes and (not pools.caches_prefixes or pools.only_windows):
+def _against_policy(pools: Pools, launch: Launch, policy: Policy) -> Iterator[Obstacle]:
+    prefills = launch.value("disaggregation_mode") != "decode"
+    if policy.public_prefixes and prefills and (not pools.caches_prefixes or pools.only_windows):
         yield Obstacle(
             "Public prefixes",
             "public_prefixes in the policy",

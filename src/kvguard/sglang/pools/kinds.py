@@ -41,6 +41,8 @@ class Pools:
     """Whether kvguard can find every page, to tag and scrub it."""
     plain: bool
     """Whether there is just one pool, of MHA or MLA."""
+    paged: bool
+    """Whether it is plain, or has only an indexer's cache beside that."""
     windows: bool
     only_windows: bool
     replays_windows: bool
@@ -63,6 +65,7 @@ def seen(ctx: Context) -> Pools:
         name=f"{type(allocator.get_kvcache()).__name__} with {type(allocator).__name__}",
         known=layouts.page_buffers(allocator) is not None and (not states or has_plain_states(params)),
         plain=layouts.is_plain(allocator),
+        paged=layouts.is_paged(allocator),
         windows=ctx.is_hybrid_swa,
         only_windows=only_windows(params),
         replays_windows=ctx.is_hybrid_swa
@@ -95,6 +98,7 @@ def predicted(server_args: Any) -> Pools:
         name=unknown or " with ".join(part for part, present in parts.items() if present),
         known=unknown is None,
         plain=unknown is None and not (windows or states or (mla and sparse)),
+        paged=unknown is None and not (windows or states),
         windows=windows,
         only_windows=windows and config.full_attention_layer_ids == [],
         replays_windows=windows and bool(setting("enable_decoder_swa_bounded_replay")),

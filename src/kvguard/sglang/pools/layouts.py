@@ -23,6 +23,8 @@ from kvguard.sglang.protocols import Allocator, HasAllocator
 Buffers = list[torch.Tensor]
 """Each is shaped [pages, ...]."""
 
+_PAGED = (MHATokenToKVPool, MLATokenToKVPool, DSATokenToKVPool)
+
 
 class _WindowAllocator(Allocator, Protocol):
     """The allocator of a model with sliding windows, which wraps one allocator for each pool."""
@@ -102,11 +104,16 @@ def is_plain(allocator: Allocator) -> bool:
     return plain and page_buffers(allocator) is not None
 
 
+def is_paged(allocator: Allocator) -> bool:
+    """Whether all that the model keeps lies at a row's pages, so that a copy of those moves it all."""
+    return type(allocator.get_kvcache()) in _PAGED and page_buffers(allocator) is not None
+
+
 def add_draft_pools(allocator: Allocator, pools: list[object]) -> None:
     vars(allocator)["kvguard_draft_pools"] = pools
 
 
-def draft_pools(allocator: Allocator) -> list[object]:
+def draft_pools(allocator: Allocator) -> list[Any]:
     return list(getattr(allocator, "kvguard_draft_pools", ()))
 
 

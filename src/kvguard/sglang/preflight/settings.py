@@ -13,8 +13,9 @@ from kvguard.cache.shares import Shares
 from kvguard.errors import KvguardError
 from kvguard.policy import Policy
 from kvguard.serving.identity.hook import load_identity_hook
+from kvguard.sglang.features.disaggregation import cast
 from kvguard.sglang.features.disaggregation.bootstrap import VARIABLE, PrefillServers
-from kvguard.sglang.flags.launch import Launch
+from kvguard.sglang.flags.launch import Launch, printable
 from kvguard.sglang.flags.obstacle import Cause, Obstacle
 from kvguard.sglang.names import BACKEND
 from kvguard.sglang.tree import warmup
@@ -24,7 +25,9 @@ _NOT_FUSED = ("speculative_algorithm", "enable_deterministic_inference")
 
 def obstacles(launch: Launch, policy: Policy) -> Iterator[Obstacle]:
     if launch.value("disaggregation_mode") not in (None, "null"):
-        yield from _disaggregation(launch.describe(["disaggregation_mode"]), policy)
+        yield from _disaggregation(launch.describe(["disaggregation_mode"]))
+    if (name := cast.wanted(launch.value)) is not None:
+        yield from _cast(name, launch)
     if launch.value("attention_backend") == BACKEND:
         yield from _fused_attention(launch, policy)
     if (most := launch.value("max_total_tokens")) is not None:
@@ -52,20 +55,27 @@ def prefix_obstacles(server_args: Any, policy: Policy) -> Iterator[Obstacle]:
                 yield Obstacle("Public prefix", passed, str(error), remedy, Cause.SETTING)
 
 
-def _disaggregation(passed: str, policy: Policy) -> Iterator[Obstacle]:
+def _disaggregation(passed: str) -> Iterator[Obstacle]:
     try:
         PrefillServers(os.environ.get(VARIABLE, ""))
     except KvguardError as error:
         remedy = f"Set {VARIABLE} to each one's host and bootstrap port, with commas between"
         yield Obstacle("List of prefill servers", passed, str(error), remedy, Cause.SETTING)
-    if policy.public_prefixes:
-        yield Obstacle(
-            "Public prefixes with disaggregation",
-            f"public_prefixes in the policy, with {passed}",
-            "a prefill or decode server cannot compute them by itself",
-            "Give this server a policy without them",
-            Cause.SETTING,
-        )
+
+
+def _cast(name: str, launch: Launch) -> Iterator[Obstacle]:
+    def obstacle(why: str, remedy: str) -> Obstacle:
+        return Obstacle("Cast to FP8", f"{cast.VARIABLE}={printable(name)}", why, remedy, Cause.SETTING)
+
+    if name not in cast.DTYPES:
+        yield obstacle("kvguard cannot cast to that", f"Set it to {' or '.join(cast.DTYPES)}")
+    if launch.value("kv_cache_dtype") not in ("auto", "bf16", "bfloat16"):
+        yield obstacle("this server's own pages are quantized already", "Pass --kv-cache-dtype bfloat16")
+    if not launch.value("disaggregation_transfer_backend").startswith("mooncake"):
+        yield obstacle("only Mooncake's sends are cast", "Use mooncake or mooncake_tcp")
+    if launch.value("disaggregation_enable_kv_checksum"):
+        remedy = "Remove --disaggregation-enable-kv-checksum. kvguard checks each transfer itself"
+        yield obstacle("SGLang's own checksum would read beyond the staging buffers", remedy)
 
 
 def _fused_attention(launch: Launch, policy: Policy) -> Iterator[Obstacle]:

@@ -1,6 +1,7 @@
 """Where kvguard attaches to a prefill and a decode scheduler."""
 
 import functools
+from contextvars import ContextVar
 from typing import Any
 
 from sglang.srt.disaggregation import utils
@@ -8,12 +9,16 @@ from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.runtime_context import get_context, get_disagg
 
 from kvguard.sglang import steps, versions
+from kvguard.sglang.features.disaggregation import cast
 from kvguard.sglang.features.disaggregation.role import Role
 from kvguard.sglang.features.disaggregation.transfers import Transfer, manifest_field
+from kvguard.sglang.flags.features import settings_of
 from kvguard.sglang.hooks import Hook
+from kvguard.sglang.pools import layouts
 from kvguard.sglang.protocols import HasAllocator
 from kvguard.sglang.request_state import FinishReason, RequestState
 from kvguard.sglang.runtime import runtime_of
+from kvguard.sglang.scopes import passing
 from kvguard.sglang.withholding import violation
 
 _FIRST_TOKEN_FIELDS = (
@@ -22,16 +27,28 @@ _FIRST_TOKEN_FIELDS = (
     *("output_token_sampling_mask_len", "output_token_sampling_mask_idx", "output_token_sampling_logprobs"),
 )
 
+_CAST: ContextVar[cast.Cast | None] = ContextVar("cast", default=None)
+"""SGLang builds its transfer manager from addresses alone, with no way back to the scheduler."""
+
 
 def _role(holder: HasAllocator) -> Role:
     return runtime_of(holder).feature(Role)
 
 
 def _init_disaggregation(original: Hook, scheduler: Any) -> None:
-    original(scheduler)
+    setting = settings_of(scheduler.server_args)
+    caster = cast.Cast.of(scheduler, name, setting) if (name := cast.wanted(setting)) else None
+    with passing(_CAST, caster):
+        original(scheduler)
     if scheduler.disaggregation_mode.value != "null":
         runtime = runtime_of(scheduler)
-        runtime.add_feature(Role(runtime, scheduler))
+        runtime.add_feature(Role(runtime, scheduler, caster))
+
+
+def _init_manager(original: Hook, manager: Any, kv_args: Any, *args: Any, **kwargs: Any) -> None:
+    if (caster := _CAST.get()) is not None:
+        caster.attach(manager, kv_args)
+    original(manager, kv_args, *args, **kwargs)
 
 
 def _add(original: Hook, queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
@@ -170,10 +187,23 @@ def _resolve_retraction_backup(original: Hook, **kwargs: Any) -> Any:
 def _backup_kv_cache(original: Hook, req: Any, cache: Any, *args: Any, **kwargs: Any) -> Any:
     """Check a retracted request's row before its KV is saved.
 
-    A request that fails the check is ended when it is queued again.
+    A request that fails the check is ended when it is queued again. SGLang saves no draft model's KV, so
+    the draft would go on from whatever its new pages hold.
     """
     _role(cache).retract.check_source(Transfer(req)).finish(Transfer(req))
+    drafts = layouts.draft_pools(cache.token_to_kv_pool_allocator)
+    req.kvguard_drafts = [(pool, pool.get_cpu_copy(_saved_slots(req, cache))) for pool in drafts]
     return original(req, cache, *args, **kwargs)
+
+
+def _restore_kv_cache(original: Hook, req: Any, cache: Any, *args: Any, **kwargs: Any) -> None:
+    original(req, cache, *args, **kwargs)
+    for pool, saved in vars(req).pop("kvguard_drafts"):
+        pool.load_cpu_copy(saved, _saved_slots(req, cache))
+
+
+def _saved_slots(req: Any, cache: Any) -> Any:
+    return cache.req_to_token_pool.req_to_token[req.kv.req_pool_idx, : req.seqlen - 1]
 
 
 def _reason_of(req_or_sender: Any) -> FinishReason | None:
@@ -212,10 +242,12 @@ HOOKS: dict[str, Hook] = {
     f"{_PD}.decode.DecodeTransferQueue.resolve_deferred_releases": _resolve_deferred_releases,
     f"{_PD}.common.conn.CommonKVSender.abort": _abort_sender,
     f"{_PD}.common.conn.CommonKVReceiver._send_abort_notification": _send_abort_notification,
+    f"{_PD}.common.conn.CommonKVManager.__init__": _init_manager,
     f"{_PD}.common.conn.CommonKVManager.is_abort_release_safe": _is_abort_release_safe,
     f"{_PD}.common.conn.CommonKVManager.apply_prefill_status": _apply_prefill_status,
     f"{_PD}.utils.MetadataBuffers.set_buf": _set_buf,
     f"{_PD}.utils.prepare_abort": _prepare_abort,
     "sglang.srt.mem_cache.common.backup_kv_cache": _backup_kv_cache,
+    "sglang.srt.mem_cache.common.restore_kv_cache": _restore_kv_cache,
     "sglang.srt.mem_cache.kv_cache_builder.resolve_decode_retraction_backup": _resolve_retraction_backup,
 }

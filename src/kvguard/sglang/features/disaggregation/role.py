@@ -5,12 +5,14 @@ from http import HTTPStatus
 from typing import Any
 
 from sglang.srt.disaggregation import utils
+from sglang.srt.disaggregation.base.conn import StateType
 
 from kvguard.errors import UnguardedError
 from kvguard.pages.copies import Check, Copy, Rows
 from kvguard.policy.namespace import SYSTEM
 from kvguard.sglang import versions
 from kvguard.sglang.features.disaggregation.bootstrap import VARIABLE, PrefillServers, Rooms
+from kvguard.sglang.features.disaggregation.cast import Cast
 from kvguard.sglang.features.disaggregation.holds import Holds
 from kvguard.sglang.features.disaggregation.offers import Offers
 from kvguard.sglang.features.disaggregation.transfers import Manifests, Transfer
@@ -19,10 +21,10 @@ from kvguard.sglang.runtime import Feature, Runtime
 
 
 class Role(Feature):
-    def __init__(self, runtime: Runtime, scheduler: Any) -> None:
+    def __init__(self, runtime: Runtime, scheduler: Any, cast: Cast | None) -> None:
         guard = runtime.guard
         rows = Rows(guard) if guard else None
-        peer = Manifests(scheduler, guard, runtime.policy.keyring) if guard else None
+        peer = Manifests(scheduler, guard, runtime.policy.keyring, cast) if guard else None
         self.send: Copy[Transfer] = runtime.add_copy("disaggregation", rows, peer)
         self.receive: Copy[Transfer] = runtime.add_copy("disaggregation", peer, rows)
         self.fake: Copy[Transfer] = runtime.add_copy("disaggregation", None, rows)
@@ -36,15 +38,15 @@ class Role(Feature):
         self._decodes = scheduler.disaggregation_mode.value == "decode"
         self._servers = PrefillServers(os.environ.get(VARIABLE, ""))
         self._rooms = Rooms(self._rooms_in_use)
-        if runtime.cache.pins.declared:
-            raise UnguardedError("public_prefixes cannot be used with --disaggregation-mode")
+        self._cache = runtime.cache
         self._entrance = (
             scheduler.disagg_decode_prealloc_queue
             if self._decodes
             else scheduler.disagg_prefill_bootstrap_queue
         )
         manager = self._entrance.kv_manager
-        if guard is not None and manager.kv_args.state_types:
+        # The indexer's cache travels as state, but lies at the row's pages.
+        if guard is not None and set(manager.kv_args.state_types) - {StateType.DSA}:
             raise UnguardedError(
                 "kvguard cannot check the state that this model transfers beside its KV pages. "
                 "With `check_pages = false` under [guard] it still keeps namespaces apart"
@@ -78,7 +80,9 @@ class Role(Feature):
 
     def screen(self, req: Req) -> None:
         """Abort a new request that may not be served, before SGLang connects to anything for it."""
-        if not utils.is_aborted(req) and (objection := self._objection(req)):
+        if req.kvguard.namespace is self._cache.pins.public.namespace:  # a public prefix is sent nowhere
+            req.bootstrap_host, req.bootstrap_room = utils.FAKE_BOOTSTRAP_HOST, 0
+        elif not utils.is_aborted(req) and (objection := self._objection(req)):
             utils.prepare_abort(req, objection, HTTPStatus.BAD_REQUEST)
 
     def _objection(self, req: Req) -> str | None:

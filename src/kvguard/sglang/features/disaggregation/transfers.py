@@ -2,7 +2,8 @@
 
 A prefill server writes a manifest of the pages that it sends. The decode server computes the same from what
 has arrived, and compares. A manifest is two MACs: one of whose prompt this is, and one of what the pages
-hold. It travels in unused words of SGLang's metadata row, which is written after the last page.
+hold. With speculation, the second also covers the draft's first step. It travels in unused words of SGLang's
+metadata row, which is written after the last page.
 """
 
 import functools
@@ -19,6 +20,7 @@ from kvguard.pages.guard import PageGuard
 from kvguard.pages.streams import Readback
 from kvguard.policy.keyring import Keyring, utf8
 from kvguard.sglang import versions
+from kvguard.sglang.features.disaggregation.cast import Cast
 from kvguard.sglang.pools import layouts
 from kvguard.sglang.protocols import Req
 from kvguard.sglang.request_state import RequestState
@@ -29,6 +31,10 @@ _FAULTS = (None, "damaged_transfer", "foreign_transfer")
 
 _MAC_BYTES = 16
 _ROOM_BYTES = 8
+_DRAFT_FIELDS = ("output_topk_p", "output_topk_index", "output_hidden_states", "output_dsa_topk_indices")
+
+Sums = Callable[[], bytes]
+"""Waits for the checksums of a row's pages."""
 
 
 class Transfer(NamedTuple):
@@ -56,7 +62,9 @@ def manifest_field(metadata: Any, row: int) -> torch.Tensor:
 class Manifests:
     """Writes and verifies manifests. This reads the row's pages, so the row must have been checked first."""
 
-    def __init__(self, scheduler: Any, guard: PageGuard, keyring: Keyring) -> None:
+    def __init__(self, scheduler: Any, guard: PageGuard, keyring: Keyring, cast: Cast | None) -> None:
+        self._cast = cast
+        self._speculates = scheduler.draft_worker is not None
         self._metadata = scheduler.disagg_metadata_buffers
         self._table: torch.Tensor = scheduler.req_to_token_pool.req_to_token
         self._checksums = Checksums(layouts.page_buffers(scheduler.token_to_kv_pool_allocator) or ())
@@ -78,7 +86,9 @@ class Manifests:
 
         def write() -> None:
             sound = what.source is not None and what.source.is_clean(what)
-            content = self._content(room, first_token, sums) if sound else bytes(_MAC_BYTES)
+            content = (
+                self._content(room, first_token, what.metadata_row, sums) if sound else bytes(_MAC_BYTES)
+            )
             if req.metadata_buffer_index == what.metadata_row:  # after an abort, the row may be another's
                 slots.copy_(torch.frombuffer(bytearray(origin + content), dtype=torch.uint8))
 
@@ -87,7 +97,7 @@ class Manifests:
     def launch(self, what: Transfer) -> Callable[[Transfer], Sequence[int]]:
         return functools.partial(self._verify, self._sums(what.req))
 
-    def _verify(self, sums: Readback, what: Transfer) -> Sequence[int]:
+    def _verify(self, sums: Sums, what: Transfer) -> Sequence[int]:
         """The manifest is then wiped, so that it cannot vouch for a later transfer in the same row."""
         field = manifest_field(self._metadata, what.metadata_row)
         manifest = field.cpu().numpy().tobytes()
@@ -95,7 +105,8 @@ class Manifests:
         if not bytes_eq(manifest[:_MAC_BYTES], self._origin(what.req)):
             return [_FAULTS.index("foreign_transfer")]
         first_token = int(self._metadata.output_ids[what.metadata_row, 0])
-        if not bytes_eq(manifest[_MAC_BYTES:], self._content(what.req.bootstrap_room, first_token, sums)):
+        content = self._content(what.req.bootstrap_room, first_token, what.metadata_row, sums)
+        if not bytes_eq(manifest[_MAC_BYTES:], content):
             return [_FAULTS.index("damaged_transfer")]
         return [0]
 
@@ -112,13 +123,19 @@ class Manifests:
         fields = map(utf8, (namespace.share, salt, str(req.bootstrap_room)))
         return self._mac("transfer origin 1", *fields, prompt.tobytes())
 
-    def _sums(self, req: Req) -> Readback:
+    def _sums(self, req: Req) -> Sums:
         size = self._guard.ledger.page_size
         pages = self._table[req.kv.req_pool_idx, : len(req.origin_input_ids) : size].long() // size
-        return Readback(self._checksums.of(pages))
+        if (cast := self._cast) is not None:
+            numbers = Readback(pages)
+            return lambda: cast.sums(numbers.read())
+        sums = Readback(self._checksums.of(pages))
+        return lambda: sums.read().tobytes()
 
-    def _content(self, room: int, first_token: int, sums: Readback) -> bytes:
-        return self._mac("transfer content 1", b"%d" % room, b"%d" % first_token, sums.read().tobytes())
+    def _content(self, room: int, first_token: int, metadata_row: int, sums: Sums) -> bytes:
+        fields = [getattr(self._metadata, name) for name in _DRAFT_FIELDS] if self._speculates else []
+        draft = [f[metadata_row].view(torch.uint8).cpu().numpy().tobytes() for f in fields if f is not None]
+        return self._mac("transfer content 1", b"%d" % room, b"%d" % first_token, sums(), *draft)
 
     def _mac(self, label: str, *fields: bytes) -> bytes:
         return self._keyring.mac(label, *fields)[:_MAC_BYTES]

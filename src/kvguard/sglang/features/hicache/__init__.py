@@ -12,4 +12,5 @@ def install(runtime: Runtime, setting: Settings) -> None:
     """Call once SGLang has built the host pool and the storage backend, and before any request."""
     if isinstance(runtime.cache, TieredRadixCache):
         runtime.cache.tree_core.tiers = tiers = Tiers(runtime, setting)
+        runtime.cache.is_built = True
         runtime.add_feature(tiers)

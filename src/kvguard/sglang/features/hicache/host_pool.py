@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
@@ -27,6 +28,9 @@ _PAGE_AXIS = {
     (MLATokenToKVPoolHost, "layer_first"): 1,
     (MLATokenToKVPoolHost, "page_first"): 0,
     (MLATokenToKVPoolHost, "page_first_direct"): 0,
+    (DSAIndexerPoolHost, "layer_first"): 1,
+    (DSAIndexerPoolHost, "page_first"): 0,
+    (DSAIndexerPoolHost, "page_first_direct"): 0,
 }
 
 _SERIAL = 1
@@ -44,21 +48,30 @@ class HostPool(Pool):
     name = "the host pool"
 
     def __init__(self, core: GuardedTreeCore, pool: Any, check: bool, scrub: bool) -> None:
-        axis = _PAGE_AXIS.get((type(pool), pool.layout))
-        if axis is None or not isinstance(pool.kv_buffer, torch.Tensor):
-            raise UnguardedError(
-                f"kvguard cannot guard a {type(pool).__name__} with --hicache-mem-layout {pool.layout}"
-            )
         super().__init__(Ledger(pool.page_num + 1, 0, pool.page_size, "cpu") if check else None, None)
         self.pool = pool
         self.saw_stray = False
         self._core = core
         self._size: int = pool.page_size
-        pages = pool.kv_buffer.view(pool.kv_buffer.shape[:axis].numel(), pool.page_num, -1)
-        self.host_scrubber = HostScrubber(pages.view(torch.int64)) if scrub else None
+        self.host_scrubber = HostScrubber(pool.page_num) if scrub else None
+        self.cover(pool)
         pool.alloc = functools.partial(self._alloc, pool.alloc)
         pool.free = functools.partial(self._free, pool.free)
         pool.clear = functools.partial(self._clear, pool.clear)
+
+    def cover(self, pool: Any) -> None:
+        """Zero this pool's pages with the others. An indexer's or a draft's lie at the same slots."""
+        axis, indexes = _PAGE_AXIS.get((type(pool), pool.layout)), type(pool) is DSAIndexerPoolHost
+        buffer = pool.index_k_with_scale_buffer if indexes else axis is not None and pool.kv_buffer
+        if axis is None or not isinstance(buffer, torch.Tensor):
+            raise UnguardedError(
+                f"kvguard cannot guard a {type(pool).__name__} with --hicache-mem-layout {pool.layout}"
+            )
+        pages = pool.indexer_page_num if indexes else pool.page_num
+        if self.host_scrubber is not None:
+            self.host_scrubber.buffers.append(
+                buffer.view(buffer.shape[:axis].numel(), pages, -1).view(torch.int64)
+            )
 
     def take(self, slots: torch.Tensor, run: Run) -> None:
         """Tag a copy's destination.

@@ -38,6 +38,8 @@ class TieredRadixCache(GuardedRadixCache):
         self._unconfirmed: deque[tuple[list[int], Check[Sequence[Entry]]]] = deque()
         """Finished copies to the host, by their acks, with the checks that have been launched for them."""
         self._evicting = False
+        self.is_built = False
+        """Whether the tree core has its tiers."""
         super().__init__(params, public, guard)
 
     def reset(self) -> None:
@@ -53,6 +55,12 @@ class TieredRadixCache(GuardedRadixCache):
         super().purge(names)
         if (storage := self.tree_core.tiers.storage) is not None:
             storage.eraser.purge(names)
+
+    def register_sidecar_pool(self, spec: Any, *args: Any, **kwargs: Any) -> None:
+        """SGLang adds an indexer's host pool while it builds the cache, and a draft model's afterwards."""
+        super().register_sidecar_pool(spec, *args, **kwargs)
+        if self.is_built:
+            self.tree_core.tiers.add_sidecar(spec)
 
     def attach_storage_backend(self, *args: Any, **kwargs: Any) -> tuple[bool, str]:
         return False, "kvguard encrypts only a storage backend that is given at the start"

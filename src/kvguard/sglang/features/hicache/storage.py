@@ -1,4 +1,8 @@
-"""Stands between HiCache and its storage backend, which sees only keyed names and encrypted pages."""
+"""Stands between HiCache and its storage backend, which sees only keyed names and encrypted pages.
+
+SGLang would store an indexer's or a draft model's part of a page, its sidecars, under names of their own.
+Here they are encrypted together with the KV, so that no part can be older than another.
+"""
 
 import contextlib
 import functools
@@ -10,7 +14,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.mem_cache.hicache_storage import HiCacheFile
+from sglang.srt.mem_cache.hicache_storage import HiCacheFile, PoolTransferResult
 
 from kvguard.errors import UnguardedError
 from kvguard.policy import Keyring
@@ -32,10 +36,17 @@ _MODEL_ARGUMENTS = (
     "quantization_param_path",
     "json_model_override_args",
 )
+_DRAFT_ARGUMENTS = (
+    "speculative_algorithm",
+    "speculative_draft_model_path",
+    "speculative_draft_model_revision",
+    "speculative_draft_model_quantization",
+    "speculative_draft_kv_cache_dtype",
+)
 # None of these carries a page or a name. SGLang gets no other method of the backend.
 _PASSED_ON = frozenset(
     {"clear", "get_stats", "describe_l3_object_layout"}
-    | {"consumes_kv_hints", "pending_kv_events", "requires_rank_local_backup"}
+    | {"consumes_kv_hints", "pending_kv_events", "requires_rank_local_backup", "rank_keyed_mha_drafts"}
 )
 _LOOKUP_PAGES = 128
 
@@ -66,6 +77,8 @@ def context_of(setting: Settings, controller: Any) -> bytes:
         # Under MLA every rank has the same KV, and one stores it for all.
         "shard": None if config.is_mla_model else [config.tp_rank, config.tp_size],
     }
+    if setting("speculative_algorithm") is not None:
+        described |= {name: setting(name) for name in _DRAFT_ARGUMENTS}
     return json.dumps(described, sort_keys=True, separators=(",", ":")).encode()
 
 
@@ -82,6 +95,8 @@ class EncryptedStorage:
         self.rejects = 0
         """Stored pages that were there but damaged. One thread counts them."""
         self._pool = controller.storage_host_pool
+        self._entries = controller.mem_pool_host.entries
+        """SGLang may add a draft model's pool to this list later, but before any request."""
         # A subclass may keep its pages anywhere.
         self._store = FileStore(backend) if type(backend) is HiCacheFile else Store(backend)
         self._names = Names(keyring, context)
@@ -122,6 +137,21 @@ class EncryptedStorage:
             return 0
         return len(self._find(errand, records, hashes))
 
+    def batch_exists_v2(
+        self, keys: Sequence[str], pool_transfers: Sequence[Any], extra_info: Any = None
+    ) -> Any:
+        found = self.batch_exists(keys)
+        return PoolTransferResult(found, {transfer.name: found for transfer in pool_transfers})
+
+    def batch_get_v2(self, transfers: Sequence[Any], extra_info: Any = None) -> dict[str, list[bool]]:
+        """Sidecars move with their KV, and SGLang counts a page only if that has moved."""
+        return {transfer.name: [True] * len(transfer.keys) for transfer in transfers}
+
+    batch_set_v2 = batch_get_v2
+
+    def register_mem_host_pool_v2(self, pool: object, name: str) -> None:
+        """The backend reads no host pool."""
+
     def _set_pages(self, hashes: Sequence[str], slots: torch.Tensor, extra_info: Any = None) -> bool:
         if (errand := _ERRAND.get()) is None:
             return False
@@ -132,7 +162,8 @@ class EncryptedStorage:
             naming = self._names.format_2(errand.share, records, errand.ttl, time.time())[0]
             names, encrypted = list(map(naming, hashes)), []
             for name, slot in zip(names, slots[:: self._pool.page_size].tolist(), strict=True):
-                page = self._pool.get_data_page(slot).view(torch.uint8)
+                parts = [entry.host_pool.get_data_page(slot).view(torch.uint8) for entry in self._entries]
+                page = torch.cat(parts) if len(parts) > 1 else parts[0]
                 encrypted.append(self._cipher.encrypt(name, page.numpy().data))
             written = self._store.write(names, encrypted)
             if self._records(errand) != records:  # That purge may have finished deleting already.
@@ -148,15 +179,18 @@ class EncryptedStorage:
             return 0
         if not (names := self._find(errand, records, hashes)):
             return 0
-        page = self._pool.get_dummy_flat_data_page()
-        plain = page.view(torch.uint8).numpy().data
+        shapes = [entry.host_pool.get_data_page(0) for entry in self._entries]
+        page = torch.empty(sum(shape.nbytes for shape in shapes), dtype=torch.uint8)
+        plain, parts = page.numpy().data, page.split_with_sizes([shape.nbytes for shape in shapes])
         loaded = 0
         try:
             for stored in self._store.read(names, page.nbytes + OVERHEAD_BYTES):
                 if stored is None or operation.is_terminated():
                     break
                 self._cipher.decrypt(names[loaded], stored.numpy().data, plain)
-                self._pool.set_from_flat_data_page(int(slots[loaded * self._pool.page_size]), page)
+                slot = int(slots[loaded * self._pool.page_size])
+                for entry, part, shape in zip(self._entries, parts, shapes, strict=True):
+                    entry.host_pool.set_from_flat_data_page(slot, part.view(shape.dtype))
                 loaded += 1
         except DamagedPageError:
             self.rejects += 1

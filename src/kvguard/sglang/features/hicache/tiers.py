@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from sglang.srt.mem_cache.hicache_storage import PoolName
+
 from kvguard.errors import UnguardedError
 from kvguard.pages.copies import Copy, DeviceNodes, HostNodes
 from kvguard.pages.engine import Entry
@@ -25,12 +27,15 @@ class Tiers(Feature):
 
     def __init__(self, runtime: Runtime, setting: Settings) -> None:
         cache, policy, healer = runtime.cache, runtime.policy, runtime.healer
-        pools = [entry.host_pool for entry in cache.host_pool_group.entries]
-        if len(pools) > 1 or len(cache.components) > 1:
+        self._group = cache.host_pool_group
+        pools = [entry.host_pool for entry in self._group.entries]
+        if len(pools) > 1 + len(cache.sidecar_pool_specs) or len(cache.components) > 1:
             names = ", ".join(type(pool).__name__ for pool in pools)
             raise UnguardedError(f"kvguard guards HiCache for one KV pool, and this model has more: {names}")
         self.guard = runtime.guard
         self.host = HostPool(cache.tree_core, pools[0], healer is not None, policy.guard.scrub)
+        for spec in cache.sidecar_pool_specs:
+            self.add_sidecar(spec)
         self.checksums = None
         if self.guard is not None and self.guard.byte_check is not None:
             self.checksums = HostChecksums(self.guard.byte_check, pools[0].page_num, pools[0].page_size)
@@ -43,6 +48,14 @@ class Tiers(Feature):
         if cache.enable_storage:
             controller = cache.cache_controller
             self.storage = EncryptedStorage(controller, policy.keyring, context_of(setting, controller))
+
+    def add_sidecar(self, spec: Any) -> None:
+        """Take in a host pool whose pages are the first pool's, and so have its tags."""
+        if spec.indices_from_pool != PoolName.KV:
+            raise UnguardedError(
+                f"kvguard cannot guard the host pool {spec.pool_name}, which has its own pages"
+            )
+        self.host.cover(self._group.get_pool(spec.pool_name))
 
     def wait_for_scrubs(self) -> None:
         if self.host.host_scrubber is not None:
