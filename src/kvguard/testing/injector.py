@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from sglang.srt.runtime_context import get_parallel
 from kvguard.serving.fairness.fair_queue import keeping_order
 from kvguard.sglang.hooks import Hook, attach
 from kvguard.sglang.scheduler import fairness
+from kvguard.sglang.versions import IS_1_0
 from kvguard.testing import host_faults, hybrid_faults
 from kvguard.testing.census import census
 from kvguard.testing.faults import Fault
@@ -20,6 +22,14 @@ from kvguard.testing.transfer_injector import TransferInjector
 
 def register() -> None:
     attach({"sglang.srt.managers.scheduler.Scheduler.run_event_loop": _run_event_loop})
+    if not IS_1_0:
+        attach({"sglang.srt.managers.data_parallel_controller.DataParallelController.event_loop": _rest})
+
+
+def _rest(original: Hook, controller: Any) -> None:
+    """SGLang 0.5's controller asks its socket without pause, which takes a whole core from the tests."""
+    controller.soft_watchdog = SimpleNamespace(feed=lambda: controller.recv_from_tokenizer.poll(100))
+    original(controller)
 
 
 def _run_event_loop(original: Hook, scheduler: Any) -> None:
