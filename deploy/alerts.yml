@@ -7,7 +7,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: A request on {{ $labels.instance }} failed its page check ({{ $labels.kind }})
-          description: kvguard ended the request. Find the incident in the event log, and follow docs/incidents.md.
+          description: Unless violations are only logged, kvguard ended the request. Find the incident in the event log, and follow docs/incidents.md.
 
       - alert: KvguardPolicyNotInForce
         expr: kvguard_policy_failing == 1
@@ -47,6 +47,36 @@ groups:
           summary: "{{ $labels.instance }} evicted from within a tenant's reservation"
           description: The pool is too small for the reservations beside the running requests.
 
+      - alert: KvguardViolationsOnlyLogged
+        expr: kvguard_violations_only_logged == 1
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $labels.instance }} runs with on_violation = "log"'
+          description: A request that reads another's page is reported, but still answered. docs/rollout.md has the next step.
+
+      - alert: KvguardAnonymousAllowed
+        expr: kvguard_anonymous_allowed == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} serves requests without a key"
+          description: They all share the anonymous tenant's cache. docs/rollout.md has the next step.
+
+      - alert: KvguardUsageNotWritten
+        expr: kvguard_usage_lines_waiting > 0 or increase(kvguard_usage_lines_lost_total[10m]) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot write its usage log"
+          description: Requests are still served, and their lines wait in memory. Make room on the disk before you restart.
+
+      - alert: KvguardTokenKeysFailing
+        expr: kvguard_jwt_keys_failing == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot read the identity provider's keys"
+          description: Known keys stay valid for 24 hours, and new ones do not work. /kvguard/status names the cause.
+
       - alert: KvguardPageChecksOff
         expr: kvguard_page_checks_enabled == 0
         for: 1h
@@ -56,7 +86,7 @@ groups:
           description: Namespaces hold, but a request that reads another's page would go unnoticed.
 
       - alert: KvguardManyBadKeys
-        expr: sum by (instance) (rate(kvguard_refusals_total{reason=~"unknown_key|identity_hook"}[5m])) > 1
+        expr: sum by (instance) (rate(kvguard_refusals_total{reason=~"unknown_key|token_invalid|identity_hook"}[5m])) > 1
         for: 10m
         labels: { severity: warning }
         annotations:

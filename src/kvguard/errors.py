@@ -15,6 +15,10 @@ class IdentityError(KvguardError):
     """A request has no namespace: its tenant is unknown or suspended, or its user or salt is unusable."""
 
 
+class PlanError(IdentityError):
+    """A request names a plan that the policy does not have."""
+
+
 class TicketError(KvguardError):
     """A ticket is missing, malformed or not ours. All causes look alike."""
 

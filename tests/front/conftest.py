@@ -10,8 +10,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+import jwt
 import pytest
 import tomlkit
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from kvguard.policy import Policy, generate_key, key_digest
 from kvguard.testing import Server, serve, tiny_model
@@ -123,6 +125,16 @@ class Site:
     def events(self):
         return [json.loads(line) for line in (self.folder / "events.jsonl").read_text().splitlines()]
 
+    def usage(self, tenant, count):
+        """A tenant's lines of the usage log, once there are that many."""
+
+        def lines():
+            whole = (self.folder / "usage.jsonl").read_text().split("\n")[:-1]
+            found = [line for line in map(json.loads, whole) if line["tenant"] == tenant]
+            return len(found) >= count and found
+
+        return self.until(lines)
+
     @staticmethod
     def prompt(words=60):
         return " ".join(random.choices(["red", "dog", "sea", "old", "run", "two", "map", "sky"], k=words))
@@ -196,6 +208,33 @@ def _adapter(folder, seed):
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": list(shapes)}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
+
+
+class Provider:
+    """An identity provider: its signing keys by id, and the policy's table that trusts it."""
+
+    def __init__(self):
+        self.keys = defaultdict(lambda: ec.generate_private_key(ec.SECP256R1()))
+        self.table = {"issuer": "https://id.example.com", "audience": "inference", "jwks_file": "jwks.json"}
+        self.table |= {"tenant_claim": "org", "user_claim": "sub", "plan_claim": "plan"}
+
+    def jwks(self, *ids):
+        public = (jwt.algorithms.ECAlgorithm.to_jwk(self.keys[id].public_key(), as_dict=True) for id in ids)
+        return json.dumps({"keys": [key | {"kid": id} for id, key in zip(ids, public, strict=True)]})
+
+    def claims(self, org, **more):
+        usual = {"iss": self.table["issuer"], "aud": "inference", "exp": int(time.time()) + 3600, "org": org}
+        return {name: value for name, value in (usual | more).items() if value is not None}
+
+    def token(self, org, kid="one", **more):
+        # Signed as bytes, since PyJWT would not write the odd claims that some tests need.
+        payload = json.dumps(self.claims(org, **more)).encode()
+        return jwt.PyJWS().encode(payload, self.keys[kid], "ES256", {"kid": kid})
+
+
+@pytest.fixture(scope="session")
+def provider():
+    return Provider()
 
 
 @pytest.fixture(scope="session")

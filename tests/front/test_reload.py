@@ -169,7 +169,7 @@ def test_a_refused_file_is_no_baseline(site):
 
 def test_a_key_is_revoked_from_a_file_that_needs_a_restart(site):
     name = site.add_tenant()
-    text = tomlkit.dumps(site.document | {"public_prefixes": [{"name": "p", "text": "hello"}]})
+    text = tomlkit.dumps(site.document | {"guard": {"scrub": False}})
     with alert(site, text), site.stream(name) as revoked:
         assert not site.status()["policy_tightened"]
         edits.revoke_key(site.path, key_digest(site.keys[name]))

@@ -140,6 +140,11 @@ class Replicas:
     def erase_sessions(self, prefix):
         """The model has no sessions."""
 
+    async def try_out(self, policy):
+        await self.awake.wait()
+        for pool in self.pools:
+            pool.room_beside(policy.shares, 0)
+
     async def reload(self, policy):
         await self.awake.wait()
         refusals = []

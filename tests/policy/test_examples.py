@@ -21,6 +21,7 @@ EXAMPLES = {
 @pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
 def test_a_documented_policy_loads(example, tmp_path, monkeypatch):
     monkeypatch.setenv("KVGUARD_SECRET", "ab" * 32)
+    (tmp_path / "tools.json").write_text('[{"type": "function", "function": {"name": "search"}}]')
     numbers = itertools.count()
     text = re.sub(r'sha256:(?![0-9a-f]{64})[^"]*', lambda _: key_digest(str(next(numbers))), example)
     if not re.search("^version", text, re.MULTILINE):

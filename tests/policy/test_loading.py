@@ -39,7 +39,7 @@ BAD = [
     ("[tenant.a]\nkeys = []", "tenant: unknown setting; did you mean tenants?"),
     (
         "[guard]\ncolour = 1",
-        "guard.colour: unknown setting; the choices here are check_bytes, check_pages, scrub",
+        "guard.colour: unknown setting; the choices here are check_bytes, check_pages, on_violation, scrub",
     ),
     ("[guard]\nadmin_keys = []", "guard.admin_keys: unknown setting here; it belongs at the top"),
     (f"admin_keys = [{{digest = '{DIGEST}', expire = 2030-01-01}}]", "did you mean expires?"),

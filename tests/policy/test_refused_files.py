@@ -70,7 +70,7 @@ max_cached_tokens = 1000
 media = ["https://cdn.example.com/"]
 '''
 MISTAKES = {
-    "restart": ('name = "p"', 'name = "q"'),
+    "restart": ("[[public_prefixes]]", "[guard]\nscrub = false\n[[public_prefixes]]"),
     "fallen epoch": ("epoch = 12", "epoch = 11"),
     "missing secret": ("kvguard.secret", "gone"),
     "later version": ("version = 1", "version = 2"),

@@ -73,7 +73,6 @@ def test_a_kubernetes_symlink_swap_is_seen(write, tmp_path):
     [
         ("[tenants.b", "not valid TOML"),
         (TENANT + "epoch = 12\n[guard]\nscrub = false\n", "guard: a change needs a restart"),
-        (TENANT + "epoch = 12\n[[public_prefixes]]\nname = 'p'\ntext = 'x'\n", "public_prefixes: a change"),
         (TENANT, "epoch: fell from 12 to 0"),
         (TENANT + "epoch = 1", "half written"),
     ],

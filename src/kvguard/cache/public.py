@@ -7,10 +7,12 @@ tree or in storage.
 """
 
 import bisect
+import copy
 import functools
 import itertools
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
 
 from kvguard.policy import Keyring
 
@@ -37,16 +39,29 @@ class PublicPrefixes:
         must then be in common as well, although its own KV is not shared.
         """
         self.whole_only, self.lookahead = whole_only, lookahead
-        pages = ((tokens, (len(tokens) - lookahead) // page_size) for tokens in prefixes)
-        whole = {tuple(tokens[: count * page_size + lookahead]) for tokens, count in pages if count > 0}
-        self.prompts = [array("q", tokens) for tokens in sorted(whole)]
         self.namespace = keyring.public_namespace()
         self._page_size = page_size
         self._keyring = keyring
-        self._longest = max(map(len, self.prompts), default=0)
         self._hidden = functools.lru_cache(maxsize=4096)(self._hide)
+        self._declare({str(number): tokens for number, tokens in enumerate(prefixes)})
+
+    def with_prefixes(self, named: Mapping[str, Sequence[int]]) -> Self:
+        """Return other prefixes for the same server. They have the very same `namespace` object."""
+        other = copy.copy(self)
+        other._declare(named)
+        return other
+
+    def _declare(self, named: Mapping[str, Sequence[int]]) -> None:
+        self.named = {name: self._whole_pages(tokens) for name, tokens in named.items()}
+        """A prefix that is shorter than a page is empty here, and is not among the `prompts`."""
+        self.prompts = sorted({prompt.tobytes(): prompt for prompt in self.named.values() if prompt}.values())
+        self._longest = max(map(len, self.prompts), default=0)
         overlap = sum(self._common(a, b) for a, b in itertools.pairwise(self.prompts))
-        self.pinned_tokens = sum(len(prompt) - lookahead for prompt in self.prompts) - overlap
+        self.pinned_tokens = sum(len(prompt) - self.lookahead for prompt in self.prompts) - overlap
+
+    def _whole_pages(self, tokens: Sequence[int]) -> "array[int]":
+        pages = (len(tokens) - self.lookahead) // self._page_size
+        return array("q", tokens[: pages * self._page_size + self.lookahead] if pages > 0 else ())
 
     def public_len(self, prompt: "array[int]") -> int:
         """Return the longest whole-page beginning that `prompt` has in common with a public prefix."""

@@ -12,12 +12,17 @@ from kvguard.policy import CacheSettings
 # cache would fill with small entries that nobody uses any more.
 MIN_FAIR_SHARE = 1 / 8
 
+Plans = Mapping[tuple[str, str], CacheSettings]
+"""As `Policy.plan_settings` returns them."""
+
 
 @dataclass(eq=False, slots=True)
 class Share:
     """Counts are tokens on the device, in whole pages."""
 
     name: str
+    plan: str | None = None
+    """The plan that its last request came with."""
     reserved: int = 0
     cap: int | None = None
     idle_ttl: float | None = None
@@ -52,13 +57,12 @@ class Shares:
         self._page_size = page_size
         self._listed: Mapping[str, CacheSettings] = {}
         self._unlisted: CacheSettings | None = None
+        self._plans: Plans = {}
         self._large: set[Share] = set()
         self._large_from = pool_tokens * MIN_FAIR_SHARE
 
-    def configure(
-        self, listed: Mapping[str, CacheSettings], unlisted: CacheSettings | None, pinned_tokens: int
-    ) -> None:
-        """Take a policy's settings, or raise and keep the old ones. Call `recount` afterwards."""
+    def room_beside(self, listed: Mapping[str, CacheSettings], pinned_tokens: int) -> int:
+        """Return what these reservations and pins leave for requests, or raise PolicyError if too little."""
         reserved = sum(self._round_up(settings.reserved_tokens) for settings in listed.values())
         room = self.pool_tokens - reserved - pinned_tokens
         if room < 4 * self._page_size:
@@ -66,22 +70,51 @@ class Shares:
                 f"reserved_tokens add up to {reserved} and public prefixes to {pinned_tokens}, which leaves "
                 f"no room for requests in a KV pool of {self.pool_tokens} tokens"
             )
-        self._listed, self._unlisted, self.room = listed, unlisted, room
-        self._large_from = room * MIN_FAIR_SHARE
-        self.longest_ttl = max((s.idle_ttl or 0 for s in (*listed.values(), unlisted) if s), default=0)
+        return room
+
+    def configure(
+        self,
+        listed: Mapping[str, CacheSettings],
+        unlisted: CacheSettings | None,
+        pinned_tokens: int,
+        plans: Plans | None = None,
+    ) -> list[str]:
+        """Take a policy's settings, or raise and keep the old ones. Call `recount` afterwards.
+
+        Returns the resident shares that have left the policy, and are to be erased.
+        """
+        self.room, was_listed = self.room_beside(listed, pinned_tokens), self._listed
+        self._listed, self._unlisted, self._plans = listed, unlisted, plans or {}
+        self._large_from = self.room * MIN_FAIR_SHARE
         for share in self.resident.values():
-            self._apply_settings(share)
+            # A plan may be missing only because the file was half written, so its tenants keep what they had.
+            if share.plan is None or ("", share.plan) in self._plans:
+                self._apply_settings(share)
+        ttls = (one.idle_ttl for one in (*listed.values(), *self._plans.values(), unlisted) if one)
+        self.longest_ttl = max(
+            filter(None, [*ttls, *(s.idle_ttl for s in self.resident.values())]), default=0
+        )
+        return [n for n in self.resident if n not in listed and (n in was_listed or self.settings(n) is None)]
 
-    def settings(self, name: str) -> CacheSettings | None:
+    def settings(self, name: str, plan: str | None = None) -> CacheSettings | None:
         """Return a share's settings, or None if the policy no longer has it, as after a raised epoch."""
-        return self._unlisted if name.startswith("unlisted/") else self._listed.get(name)
+        own = self._listed.get(name) or (self._unlisted if name.startswith("unlisted/") else None)
+        if own is None or plan is None:
+            return own
+        return self._plans.get((name, plan)) or self._plans.get(("", plan)) or own
 
-    def open(self, name: str) -> Share:
+    def open(self, name: str, plan: str | None = None) -> Share:
         share = self.resident.get(name)
         if share is None:
-            share = self.resident[name] = Share(name)
+            share = self.resident[name] = Share(name, plan)
             self._apply_settings(share)
         return share
+
+    def follow_plan(self, name: str, plan: str | None) -> None:
+        """Give a share the cap and the time to live of the plan that its latest request came with."""
+        if (share := self.resident.get(name)) is not None and share.plan != plan:
+            share.plan = plan
+            self._apply_settings(share)
 
     def count(self, share: Share, cached: int, locked: int = 0) -> None:
         """Add to a share's cached and locked tokens."""
@@ -117,9 +150,10 @@ class Shares:
         self.recount({})
 
     def _apply_settings(self, share: Share) -> None:
-        settings = self.settings(share.name) or CacheSettings()
+        """A reservation does not depend on the plan, so a change of plan leaves the totals right."""
+        settings = self.settings(share.name, share.plan) or CacheSettings()
         cap = settings.max_cached_tokens
-        share.reserved = self._round_up(settings.reserved_tokens)
+        share.reserved = self._round_up((self.settings(share.name) or settings).reserved_tokens)
         share.cap = None if cap is None else cap - cap % self._page_size
         share.idle_ttl = settings.idle_ttl
 

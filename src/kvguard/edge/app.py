@@ -14,7 +14,8 @@ from kvguard.errors import PolicyError
 from kvguard.policy import Policy, PolicyWatcher
 from kvguard.serving.asgi.reply import respond
 from kvguard.serving.identity.callers import NoTenant, identify
-from kvguard.serving.identity.hook import load_identity_hook
+from kvguard.serving.identity.hook import IdentityHook, load_identity_hook
+from kvguard.serving.identity.key_sets import check_key_file, key_set_of
 from kvguard.serving.identity.signed import is_for_a_fleet
 from kvguard.serving.refusals import JSON_HEADERS, Refusal, route_closed
 from kvguard.serving.routes import ROUTES, Route
@@ -32,8 +33,8 @@ class Edge:
             raise PolicyError(
                 f"{policy.path}: router_keys: a fleet needs one; run `kvguard key add --router`"
             )
-        self.policy, self._hook = policy, load_identity_hook(policy)
-        self._watcher = PolicyWatcher(policy, settle, load_identity_hook)
+        self.policy, self._hook = policy, _vet(policy)
+        self._watcher = PolicyWatcher(policy, settle, _vet)
         self._error: str | None = None
         self._admitted = 0
         self._refusals: Counter[str] = Counter()
@@ -135,11 +136,18 @@ class Edge:
         self.policy = self._watcher.policy
         if self.policy.identity_hook is None:
             self._hook = None
+        if (keys := key_set_of(self.policy)) is not None:
+            keys.refresh()
         # The edge has nothing to erase, but the watcher remembers removed tenants until it is asked.
         if self._watcher.failing:
             self._watcher.departures.postpone()
         else:
             self._watcher.departures.expire()
+
+
+def _vet(policy: Policy) -> IdentityHook | None:
+    check_key_file(policy)
+    return load_identity_hook(policy)
 
 
 def _headers(admission: Admission) -> list[tuple[bytes, bytes]]:

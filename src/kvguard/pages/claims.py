@@ -14,7 +14,9 @@ class Claims:
         self.holders: dict[int, Request] = {}
         """The request in each row."""
         self.failing: set[Request] = set()
-        """The holders that have an incident."""
+        """The holders that have an incident, and must end."""
+        self.spared: set[Request] = set()
+        """Those whose incident is only reported. They go on, uncached, and are freed by their tags."""
         self.stale: set[int] = set()
         """The nodes whose KV cannot be trusted. Whoever holds one fails."""
         self.unwritten: dict[int, Claim] = {}
@@ -52,6 +54,9 @@ class Claims:
         request = self.holders.pop(row)
         del self._nodes[request]
         self.failing.discard(request)
+        if request in self.spared:  # if it was retracted, it starts afresh
+            self.spared.remove(request)
+            request.incident = None
         if self._byte_check is not None:
             self._byte_check.forget(request)
 
@@ -73,9 +78,13 @@ class Claims:
                 self.fail(request, "stale_entry")
 
     def set_incident(self, request: Request, incident: str) -> None:
-        request.incident = incident
-        if request in self._nodes:
-            self.failing.add(request)
+        if self._incidents.enforced:
+            request.incident = incident
+            if request in self._nodes:
+                self.failing.add(request)
+        elif request in self._nodes:
+            request.incident = incident
+            self.spared.add(request)
 
 
 def claim_of(request: Request) -> Claim:

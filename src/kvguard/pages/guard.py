@@ -98,6 +98,14 @@ class PageGuard:
         self._gated: deque[_Gated] = deque()
         self._forwards: deque[_Forward] = deque()
 
+    def enforce(self, on: bool) -> None:
+        """Choose between ending a request that fails a check, and only reporting it. Call between steps."""
+        if on != self.incidents.enforced:
+            self.settle(everything=True)  # under the rule by which those checks were launched
+            self.incidents.enforced = on
+            self.claims.failing |= self.claims.spared
+            self.claims.spared.clear()
+
     def check(self, step: Step) -> Verdict:
         """Launch each pool's check, and one copy of their report. The requests must have been admitted.
 
@@ -110,8 +118,11 @@ class PageGuard:
         splits = [pool.splits(len(step.requests)) for pool in self.pools]
         report = self.ledger.new_report(len(step.requests), sum(splits))
         spans = None if step.writes is None else self.ledger.spans(step.writes)
+        snapshots = () if self.incidents.enforced else [pool.snapshot(step) for pool in self.pools]
         for pool, out in zip(self.pools, report.split_with_sizes(splits, 1), strict=True):
             pool.check(step, spans, out)
+        for restore in snapshots:
+            restore()
         if unflagged is None:
             verdict = Verdict(Readback(report))
         else:  # the last forward's flags come back in the same copy

@@ -21,6 +21,8 @@ class Incidents:
     ) -> None:
         """`boot` is a random number that all ranks share. `mac` hides the count of incidents in their ids."""
         self.counts: Counter[str] = Counter(dict.fromkeys(KINDS, 0))
+        self.enforced = True
+        """False while failed checks are only reported."""
         self._mac = mac
         self._events = events
         self._rank = rank
@@ -49,6 +51,8 @@ class Incidents:
         position: int | None = None,
     ) -> None:
         fields = {"tenant": tenant, "page_owner": page_owner, "page": page, "position": position}
+        if not self.enforced:
+            fields["on_violation"] = "log"
         self._events.write(
             "incident", id=incident, kind=kind, **fields, rank=self._rank, replica=self._replica
         )

@@ -4,7 +4,7 @@ A node is checked with `holds`, and a forward with `check`.
 """
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -104,6 +104,8 @@ class DevicePool(Pool):
 
     has_twins = False
     """Whether other ranks have such a pool too, which must have the same number of free pages."""
+    restorable = False
+    """Whether it has a `snapshot`, without which `on_violation = "log"` is refused."""
 
     @abc.abstractmethod
     def check(self, step: Step, spans: torch.Tensor | None, out: torch.Tensor) -> None:
@@ -111,6 +113,10 @@ class DevicePool(Pool):
 
         `spans` are the step's writes, on the device. The faults go into `out`, a part of the step's report.
         """
+
+    def snapshot(self, step: Step) -> Callable[[], object]:
+        """Copy all that `check` may point at page 0, and return a function that puts it back. Never waits."""
+        raise UnguardedError(f"the checks of {self.name} cannot be undone")
 
     def splits(self, batch_size: int) -> int:
         """Return how many splits of the report `check` fills."""
@@ -144,6 +150,11 @@ class DevicePool(Pool):
     @abc.abstractmethod
     def adds_up(self) -> bool:
         """With nothing running, say whether the ledger, the tree and the allocator agree on the counts."""
+
+
+def snapshot_of(*tensors: torch.Tensor | None) -> Callable[[], object]:
+    copies = [(tensor, tensor.clone()) for tensor in tensors if tensor is not None]
+    return lambda: [tensor.copy_(copy) for tensor, copy in copies]
 
 
 def or_zero(index: torch.Tensor, limit: int) -> torch.Tensor:

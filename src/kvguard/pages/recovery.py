@@ -98,7 +98,7 @@ class Healer:
         self.quarantine()
         self.tree.sweep()
         claims.stale = set(filter(self.tree.is_condemned, claims.stale))
-        if claims.stale or claims.failing:
+        if claims.stale or claims.failing or claims.spared:
             return
         serials = [claim_of(request).serial for request in claims.holders.values()]
         nodes = [entry.node for entry in self.tree.entries()]

@@ -3,7 +3,8 @@
 from kvguard.policy.keyring import Keyring
 from kvguard.policy.keys import Caller, generate_key, key_digest
 from kvguard.policy.namespace import Namespace, Scope
-from kvguard.policy.policy import Policy, PublicPrefix
+from kvguard.policy.policy import Policy
+from kvguard.policy.prefixes import PublicPrefix
 from kvguard.policy.tenants import CacheSettings, Tenant
 from kvguard.policy.watcher import PolicyWatcher
 

@@ -17,7 +17,7 @@ from kvguard.policy.policy import Policy
 from kvguard.policy.reading import decode_loosely
 from kvguard.policy.salvage import dotted_key, read_toml
 from kvguard.policy.schema import CacheTable
-from kvguard.policy.strictness import BUILT_IN, STRICTER
+from kvguard.policy.strictness import BUILT_IN, JWT_BUILT_IN, STRICTER
 from kvguard.policy.tenants import Place, Tenant
 from kvguard.policy.values import setting_path
 
@@ -95,14 +95,19 @@ def _open_tables(
 ) -> Iterator[tuple[Place, Mapping[str, Any]]]:
     """Each table that may be unfinished, with what it held before."""
     places = [place for place in new.roster.written if tail.may_continue(place)]
-    missing = [(name,) for name in ("defaults", "gateway", "limits") if not new.roster.written[name,]]
+    missing = [(name,) for name in ("defaults", "limits") if not new.roster.written[name,]]
+    missing += [] if new.roster.written["gateway",] or new.gateway.keys else [("gateway",)]
+    # Without [jwt] no token is accepted, so there its settings are not missed.
+    places = [place for place in places if place != ("guard",) and (place != ("jwt",) or new.jwt is not None)]
     tenants = _Predecessors(old, departures, new) if any(p[0] == "tenants" for p in places) else None
     groups = {former.group: former.written for former in departures.shares.values()}
     for place in dict.fromkeys([*places, *missing]):
         if tenants is not None and place[0] == "tenants":
             yield place, tenants.written(new.tenants[place[1]])
-        elif place in old.roster.written:
-            yield place, old.roster.written[place]
+        elif place in departures.tables:
+            yield place, departures.tables[place][0]
+        elif place in old.roster.written or place[0] == "plans":
+            yield place, old.roster.written.get(place, {})
         elif place[1] in groups:
             yield place, groups[place[1]]
         else:
@@ -137,12 +142,30 @@ def _matters(new: Policy, place: Place, setting: str, was: Any) -> bool:
     """Whether the value that `setting` falls back to allows more than `was`, or erases something."""
     written = new.roster.written
     if place == ("gateway",):
-        return setting == "epoch" and was != 0 and new.unlisted_settings is not None
+        if setting == "epoch":
+            return was != 0 and any((new.unlisted_settings, *(t.external for t in new.tenants.values())))
+        in_use = bool(new.gateway.keys or new.identity_hook)
+        return in_use and setting not in ("unlisted_tenants", "identity_hook") and was != BUILT_IN[setting]
+    if place == ("jwt",):
+        if setting == "algorithms":
+            return not set(JWT_BUILT_IN[setting]) <= set(was)
+        return setting in ("user_claim", "plan_claim")
     if setting == "max_body_bytes":
         return False  # The built-in limit still bounds a body.
     if setting in _FROM_THE_GROUP and "group" in written[place]:
         return False
-    now = place[1] if setting == "id" else written["defaults",].get(setting, BUILT_IN[setting])
+    if setting == "id":
+        return was != place[1] or bool(written[place].get("external"))
+    default = written["defaults",].get(setting, BUILT_IN[setting])
+    plans: list[str | None] = [None]
+    if place[0] == "tenants":
+        tenant = new.tenants[place[1]]
+        plans = [None, *new.roster.plans] if tenant.takes_plan else [tenant.plan]
+    inherited = (default if plan is None else written["plans", plan].get(setting, default) for plan in plans)
+    return any(_differs(setting, now, was) for now in inherited)
+
+
+def _differs(setting: str, now: Any, was: Any) -> bool:
     if setting == "lora_adapters":
         return not set(now) <= set(was)
     if setting == "weight":
@@ -188,10 +211,13 @@ def _back_as_unlisted(old: Policy, whole: Policy, departures: Departures, new: P
         if tenant.name in new.tenants:
             continue
         try:
-            unlisted = new.tenant(tenant.name)
+            pairs = [(new.tenant(tenant.name), tenant)]
         except IdentityError:
             continue
-        if _allows_more(unlisted, tenant):
+        for plan in new.roster.plans:
+            known = old.tenants.get(tenant.name) is tenant and plan in old.roster.plans
+            pairs.append((new.tenant(tenant.name, plan), old.tenant(tenant.name, plan) if known else tenant))
+        if any(_allows_more(unlisted, listed) for unlisted, listed in pairs):
             yield _left_out(("tenants", tenant.name), "refuse unlisted tenants, among whom it would be")
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvguard.policy.policy import Policy
-from kvguard.policy.tenants import CacheSettings, Tenant, split_share
+from kvguard.policy.tenants import CacheSettings, Place, Tenant, split_share
 
 GRACE_SECONDS = 600.0
 _ERASED_AT_ONCE = 500
@@ -38,12 +38,14 @@ class FormerShare:
 
 
 class Departures:
-    """The two mappings are replaced and never changed, so another thread may read them."""
+    """The mappings are replaced and never changed, so another thread may read them."""
 
     def __init__(self) -> None:
         self.tenants: Mapping[str, FormerTenant] = {}
         """By identity."""
         self.shares: Mapping[str, FormerShare] = {}
+        self.tables: Mapping[Place, tuple[Mapping[str, Any], float]] = {}
+        """What the plans, [gateway] and [jwt] spelt out when they left, and when that was."""
         self._unlisted: tuple[CacheSettings, float] | None = None
         self._postponed_at = -GRACE_SECONDS
 
@@ -52,10 +54,11 @@ class Departures:
 
         `whole` is the last file that was accepted in full. It still has what tightening took from `old`.
         """
-        now, present = time.monotonic(), {tenant.identity for tenant in new.tenants.values()}
-        gone = [
-            t for t in old.tenants.values() if t.identity not in present and t.identity.startswith("tenant/")
-        ]
+        now, present = time.monotonic(), {tenant.identity for tenant in new.tenants.values() if tenant.listed}
+        gone = [tenant for tenant in old.tenants.values() if tenant.listed and tenant.identity not in present]
+        places = [("gateway",), ("jwt",), *(("plans", name) for name in whole.roster.plans)]
+        tables = {**self.tables, **{p: (old.roster.written[p], now) for p in places if old.roster.written[p]}}
+        self.tables = {place: was for place, was in tables.items() if not _has_table(new, place)}
         digests = digests_by_tenant(whole) if gone else {}
         self.tenants = {
             identity: one for identity, one in self.tenants.items() if identity not in present
@@ -102,7 +105,7 @@ class Departures:
         formerly = [self.tenants[identity].tenant for identity in newcomers]
         shares = {tenant.share for tenant in formerly if tenant.group is None}
         for share, left in self.shares.items():
-            members = {policy.tenants[name].identity for name in policy.members(share)}
+            members = {policy.tenants[name].identity for name in policy.roster.members.get(share, ())}
             if members and (members - newcomers).isdisjoint(tenant.identity for tenant in left.members):
                 shares.add(share)
         return sorted(newcomers), shares
@@ -114,7 +117,7 @@ class Departures:
         newcomers, successors = set(self.reused_by(policy)[0]), _by_owner(policy.shares)
         returning = []
         for share, former in self.shares.items():
-            names = policy.members(successors.get(split_share(share)[::2], share))
+            names = policy.roster.members.get(successors.get(split_share(share)[::2], share), ())
             members = {policy.tenants[name].identity for name in names} - newcomers
             if any(tenant.identity in members for tenant in former.members):
                 returning.append(share)
@@ -150,6 +153,7 @@ class Departures:
         caches = any(former.left_at <= limit for former in itertools.islice(self.shares.values(), 1))
         if caches:
             self.shares = {share: former for share, former in self.shares.items() if former.left_at > limit}
+        self.tables = {place: was for place, was in self.tables.items() if was[1] > limit}
         if self._unlisted is not None and self._unlisted[1] <= limit:
             self._unlisted, caches = None, True
         return identities, caches
@@ -159,7 +163,7 @@ class Departures:
     ) -> Policy:
         """`policy` with the departed caches still listed, since a scheduler erases any that is not.
 
-        With `reserving_as`, it has that policy's reservations and no other change, to test whether they fit.
+        With `reserving_as`, it has that policy's reservations, and no other change.
         The shares in `without` are left out, and so are erased.
         """
         roster = copy.copy(policy.roster)
@@ -174,6 +178,12 @@ class Departures:
         if self._unlisted is not None:
             roster.unlisted_settings = self._unlisted[0]
         return dataclasses.replace(policy, roster=roster)
+
+
+def _has_table(policy: Policy, place: Place) -> bool:
+    if place[0] == "plans":
+        return place in policy.roster.written
+    return bool(policy.roster.written[place] or (place == ("gateway",) and policy.gateway.keys))
 
 
 def _by_owner(shares: Collection[str]) -> dict[tuple[str, str], str]:

@@ -63,15 +63,21 @@ class Keyring:
         self._storage = _expand(secret, b"storage")
 
     def derive(
-        self, tenant: str, share: str, scope: Scope, user: bytes = b"", client_salt: bytes = b""
+        self,
+        tenant: str,
+        share: str,
+        scope: Scope,
+        user: bytes = b"",
+        client_salt: bytes = b"",
+        plan: str | None = None,
     ) -> Namespace:
-        """The tenant's name is carried along but not hashed: the members of a group get one salt."""
+        """The tenant and its plan are carried along but not hashed: the members of a group get one salt."""
         nonce = secrets.token_bytes(32) if scope == "request" else b""
         message = _frame((b"share", utf8(share), b"user", user, b"cache_salt", client_salt, b"nonce", nonce))
         owner = int.from_bytes(_digest(self._owner, message)[:8], "big", signed=True)
         if owner in (FREE_OWNER, PUBLIC_OWNER):
             owner += 2
-        return Namespace(tenant, share, scope, _digest(self._salt, message).hex(), owner)
+        return Namespace(tenant, share, scope, _digest(self._salt, message).hex(), owner, plan)
 
     def system_namespace(self) -> Namespace:
         """For SGLang's own warm-up and health checks. Each call gives a new one, and nothing is kept."""
@@ -85,6 +91,8 @@ class Keyring:
         """A ticket carries a namespace to the scheduler. It holds the salt, so it is just as secret."""
         tenant, share = utf8(namespace.tenant).hex(), utf8(namespace.share).hex()
         body = f"{_TICKET_VERSION}.{tenant}.{share}.{namespace.scope}.{namespace.salt}.{namespace.owner}"
+        if namespace.plan is not None:
+            body += f".{utf8(namespace.plan).hex()}"
         return f"{body}.{self._ticket_mac(body)}"
 
     def open_ticket(self, ticket: object) -> Namespace:
@@ -94,8 +102,11 @@ class Keyring:
             if bytes_eq(mac.encode(), self._ticket_mac(body).encode()):
                 version, *fields = body.split(".")
                 if version == _TICKET_VERSION:
-                    tenant, share, scope, salt, owner = fields
-                    return Namespace(_unhex(tenant), _unhex(share), cast(Scope, scope), salt, int(owner))
+                    tenant, share, scope, salt, owner, *more = fields
+                    plan = _unhex(more[0]) if more else None
+                    return Namespace(
+                        _unhex(tenant), _unhex(share), cast(Scope, scope), salt, int(owner), plan
+                    )
         raise TicketError("the request has no valid kvguard ticket")
 
     def handle(self, holder: str, kind: str, client_id: str) -> str:

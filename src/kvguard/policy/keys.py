@@ -31,6 +31,10 @@ def key_digest(key: str) -> str:
     return "sha256:" + hashlib.sha256(utf8(key)).hexdigest()
 
 
+def key_id(digest: str) -> str:
+    return digest.removeprefix("sha256:")[:12]
+
+
 def key_path(caller: Caller) -> tuple[str, ...]:
     """Where a policy file lists this caller's keys."""
     if caller.tenant is not None:

@@ -25,3 +25,5 @@ class Namespace:
     scope: Scope
     salt: str = field(repr=False)
     owner: int = field(repr=False)
+    plan: str | None = None
+    """The plan that the request came with. It sets limits, and is no part of the salt."""

@@ -18,7 +18,9 @@ _TABLES: dict[str, type[schema.Table]] = {
     "defaults": schema.DefaultsTable,
     "tenants": schema.TenantTable,
     "groups": schema.GroupTable,
+    "plans": schema.PlanTable,
     "gateway": schema.GatewayTable,
+    "jwt": schema.JwtTable,
     "public_prefixes": schema.PrefixTable,
     "guard": schema.GuardTable,
     "limits": schema.LimitsTable,
@@ -34,6 +36,7 @@ _CAUSES = {
     "string_type": "must be text, in quotes",
     "string_too_short": "cannot be empty",
     "too_short": "cannot be empty",
+    "too_long": f"the limit is {schema.MAX_PLANS} plans",
 }
 
 
@@ -93,8 +96,8 @@ def _check_count(section: str, count: int) -> None:
 
 def _normalise_names(tables: dict[str, Any]) -> None:
     """Tenants and groups have one set of names between them, so that a name is enough to purge either."""
-    taken: dict[str, tuple[str, str]] = {}
-    for section in ("groups", "tenants"):
+    holders: dict[str, tuple[str, str]] = {}
+    for section, taken in (("groups", holders), ("tenants", holders), ("plans", {})):
         if not isinstance(entries := tables.get(section), dict):
             continue
         _check_count(section, len(entries))

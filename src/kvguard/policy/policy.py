@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -11,26 +11,17 @@ from typing import Self
 import xxhash
 
 from kvguard.errors import IdentityError
-from kvguard.policy.keyring import Keyring, utf8
+from kvguard.policy.keyring import MIN_SECRET_BYTES, Keyring, utf8
 from kvguard.policy.keys import Caller, index_keys, key_digest
 from kvguard.policy.namespace import Namespace
 from kvguard.policy.parsing import parse
+from kvguard.policy.prefixes import PublicPrefix, read_prefixes
 from kvguard.policy.reading import blame, collector_paused, decode, read_bytes, read_secret
-from kvguard.policy.schema import DefaultsTable, Document, GuardTable, LimitsTable
+from kvguard.policy.schema import DefaultsTable, GatewayTable, GuardTable, JwtTable, LimitsTable
 from kvguard.policy.tenants import CacheSettings, Roster, Tenant, split_share
-from kvguard.policy.values import SettingError, fold, read_name
+from kvguard.policy.values import read_name
 
 MAX_FIELD_BYTES = 1024
-
-
-@dataclass(frozen=True, slots=True)
-class PublicPrefix:
-    """Exactly one of `system`, `text` and `token_ids` is set."""
-
-    name: str
-    system: str | None = None
-    text: str | None = None
-    token_ids: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -49,6 +40,11 @@ class Policy:
     keyring: Keyring = field(repr=False)
     roster: Roster = field(repr=False)
     _keys: dict[str, tuple[Caller, float]] = field(repr=False)
+    gateway: GatewayTable = field(repr=False)
+    jwt: JwtTable | None = field(repr=False)
+    anonymous_tenant: str | None = field(repr=False)
+    usage_log: Path | None = field(repr=False)
+    tools_files: tuple[Path, ...] = field(repr=False)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -62,22 +58,34 @@ class Policy:
     @classmethod
     def from_bytes(cls, content: bytes, path: Path) -> Self:
         """Reads `content` as if it were the file at `path`."""
+        return cls._read(content, path, read_secret)
+
+    @classmethod
+    def _read(cls, content: bytes, path: Path, secret_at: Callable[[Path | None], bytes]) -> Self:
         with blame(path), collector_paused():
             document = parse(decode(content))
             secret_path = path.parent / document.secret_file if document.secret_file else None
+            prefixes = read_prefixes(document.public_prefixes, path.parent)
             return cls(
                 path=path,
-                fingerprint=fingerprint(content),
+                fingerprint=fingerprint(content + "".join(p.tools or "" for p in prefixes).encode()),
                 content=content,
                 secret_path=secret_path,
                 event_log=path.parent / document.event_log if document.event_log else None,
                 identity_hook=document.gateway.identity_hook,
-                public_prefixes=_public_prefixes(document),
+                public_prefixes=prefixes,
                 guard=document.guard,
                 limits=document.limits,
                 roster=Roster(document),
                 _keys=index_keys(document),
-                keyring=Keyring(read_secret(secret_path)),
+                keyring=Keyring(secret_at(secret_path)),
+                gateway=document.gateway,
+                jwt=document.jwt,
+                anonymous_tenant=document.anonymous_tenant,
+                usage_log=path.parent / document.usage_log if document.usage_log else None,
+                tools_files=tuple(
+                    path.parent / p.tools_file for p in document.public_prefixes if p.tools_file
+                ),
             )
 
     @property
@@ -101,12 +109,12 @@ class Policy:
 
     @property
     def unlisted_settings(self) -> CacheSettings | None:
-        """None unless the gateway may name tenants that the policy does not list."""
+        """None unless a gateway or a token may name tenants that the policy does not list."""
         return self.roster.unlisted_settings
 
     @property
     def defaults(self) -> DefaultsTable:
-        """As written: what it leaves out is None. These are the settings of unlisted tenants."""
+        """As written: what it leaves out is None. Unlisted tenants without a plan have these."""
         return self.roster.defaults
 
     def authenticate(self, key: str, now: float | None = None) -> Caller | None:
@@ -115,22 +123,27 @@ class Policy:
         caller, expires = self._keys.get(key_digest(key), (None, 0.0))
         return caller if (time.time() if now is None else now) < expires else None
 
-    def tenant(self, name: str) -> Tenant:
-        """Raises IdentityError for a name that is neither listed nor admitted as unlisted."""
-        return self.roster.find(name)
+    def tenant(self, name: str, plan: str | None = None) -> Tenant:
+        """Raises IdentityError for an unknown plan, or a name that is neither listed nor admitted."""
+        return self.roster.find(name, plan)
 
-    def namespace(self, tenant: str, user: str | None = None, cache_salt: str | None = None) -> Namespace:
+    def namespace(
+        self, tenant: str, user: str | None = None, cache_salt: str | None = None, plan: str | None = None
+    ) -> Namespace:
         """`user` counts under user scope only. `cache_salt` is the client's own, and can only narrow."""
-        found = self.tenant(tenant)
+        found = self.tenant(tenant, plan)
         if found.suspended:
             raise IdentityError("the tenant is suspended")
         client_salt = _client_field("cache_salt", cache_salt)
         scoped_user = _scoped_user(user, found.settings.scope == "user")
-        return self.keyring.derive(found.name, found.share, found.settings.scope, scoped_user, client_salt)
+        plan = found.plan if found.takes_plan else None
+        return self.keyring.derive(
+            found.name, found.share, found.settings.scope, scoped_user, client_salt, plan
+        )
 
-    def handle_holder(self, tenant: str, user: str | None = None) -> str:
+    def handle_holder(self, tenant: str, user: str | None = None, plan: str | None = None) -> str:
         """Whom request, session and response ids belong to: the first argument of `Keyring.handle`."""
-        found = self.tenant(tenant)
+        found = self.tenant(tenant, plan)
         return f"{_scoped_user(user, found.has_users).hex()}/{found.identity}"
 
     def share_of(self, name: str) -> str:
@@ -145,6 +158,30 @@ class Policy:
         if share.startswith("unlisted/"):
             return [split_share(share)[2]]
         return list(self.roster.members.get(share, ()))
+
+    def concessions(self) -> list[str]:
+        """A sentence for each setting that is meant for a first rollout only."""
+        found = []
+        if self.guard.on_violation == "log":
+            found.append(
+                'on_violation = "log": a request that fails its page check is reported, but is served'
+            )
+        if self.anonymous_tenant is not None:
+            found.append(
+                f"anonymous_tenant is set: anyone is served without a key, as {self.anonymous_tenant}"
+            )
+        return found
+
+    def plan_settings(self) -> dict[tuple[str, str], CacheSettings]:
+        """By share and plan. The empty share stands for all that have no entry of their own."""
+        return {(tenant.share, str(tenant.plan)): tenant.settings for tenant in self.roster.on_plans()}
+
+
+def load_without_secret(path: Path) -> Policy:
+    """For looking at a policy's settings only: a random secret stands in for the real one."""
+    with blame(path):
+        content = read_bytes(path)
+    return Policy._read(content, path.absolute(), lambda _: os.urandom(MIN_SECRET_BYTES))
 
 
 def fingerprint(content: bytes) -> str:
@@ -168,13 +205,3 @@ def _scoped_user(user: str | None, counts: bool) -> bytes:
     if not encoded:
         raise IdentityError("this tenant's cache is per user, so a user id (X-User-Id) is required")
     return encoded
-
-
-def _public_prefixes(document: Document) -> tuple[PublicPrefix, ...]:
-    prefixes: dict[str, PublicPrefix] = {}
-    for index, table in enumerate(document.public_prefixes):
-        if fold(table.name) in prefixes:
-            raise SettingError(("public_prefixes", index, "name"), "an earlier prefix has this name")
-        token_ids = None if table.token_ids is None else tuple(table.token_ids)
-        prefixes[fold(table.name)] = PublicPrefix(table.name, table.system, table.text, token_ids)
-    return tuple(prefixes.values())

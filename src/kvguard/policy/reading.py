@@ -35,7 +35,7 @@ def blame(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        lines = redact(_cause(error)).split("\n")
+        lines = redact(cause_of(error)).split("\n")
         raise PolicyError("\n".join(f"{path}: {line}" for line in lines)) from None
 
 
@@ -97,7 +97,7 @@ def read_secret(secret_path: Path | None) -> bytes:
     try:
         return _parse_secret(decode(read_bytes(secret_path)))
     except (OSError, ValueError) as error:
-        raise SettingError(["secret_file"], f"{secret_path}: {_cause(error)}") from None
+        raise SettingError(["secret_file"], f"{secret_path}: {cause_of(error)}") from None
 
 
 def _parse_secret(text: str) -> bytes:
@@ -110,5 +110,5 @@ def _parse_secret(text: str) -> bytes:
     return secret
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     return error.strerror if isinstance(error, OSError) and error.strerror else str(error)

@@ -18,7 +18,15 @@ _TABLES: dict[str, type[schema.Table]] = {
     "limits": schema.LimitsTable,
     "tenants": schema.TenantTable,
     "groups": schema.GroupTable,
+    "plans": schema.PlanTable,
+    "jwt": schema.JwtTable,
+    "guard": schema.GuardTable,
 }
+_REQUIRED: dict[str, dict[str, Any]] = {
+    "tenants": {"keys": []},
+    "jwt": dict.fromkeys(("issuer", "audience", "tenant_claim"), "?"),
+}
+"""Stand-ins, with which each setting of a table can be validated alone."""
 _STRING = r'''"""(?s:.*?)"""|\'\'\'(?s:.*?)\'\'\'|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+\''''
 _STRING_OR_COMMENT = re.compile(rf"({_STRING})|#.*")
 # A statement runs until the next line that starts like a header or an assignment.
@@ -37,6 +45,7 @@ class Remains:
         self.keys: dict[Place, list[schema.Key]] = defaultdict(list)
         """By the list's own path, such as ("gateway", "keys")."""
         self.damaged_lists: set[Place] = set()
+        self.anonymous_tenants: list[str] = []
         self.last_table: Place = ()
         self.ends_broken = False
         self._stray_words: set[str] = set()
@@ -99,12 +108,14 @@ class Remains:
         for name, value in tables.items():
             if name in ("admin_keys", "metrics_keys", "router_keys"):
                 self._add_keys((name,), value)
-            elif name in ("tenants", "groups") and isinstance(value, dict):
+            elif name == "anonymous_tenant" and isinstance(value, str):
+                self.anonymous_tenants.append(compose(value))
+            elif name in ("tenants", "groups", "plans") and isinstance(value, dict):
                 for entry, table in value.items():
                     self._add_table((name, compose(entry)), table)
             elif name in _TABLES:
                 self._add_table((name,), value)
-            elif name not in schema.Document.model_fields:
+            elif name == "anonymous_tenant" or name not in schema.Document.model_fields:
                 self._note(f"{name} {value}")
 
     def _add_table(self, place: Place, table: object) -> None:
@@ -112,7 +123,7 @@ class Remains:
             self._note(f"{place[-1]} {table}")
             return
         settings = self.tables.setdefault(place, {})
-        required: dict[str, Any] = {"keys": []} if place[0] == "tenants" else {}
+        required = _REQUIRED.get(place[0], {})
         for name, value in table.items():
             if name == "keys":
                 self._add_keys((*place, name), value)

@@ -11,12 +11,16 @@ Media = str | tuple[str, ...]
 BUILT_IN: dict[str, Any] = {
     **vars(schema.GatewayTable()),
     **vars(schema.LimitsTable()),
+    **vars(schema.GuardTable()),
     **vars(schema.TenantTable(keys=[])),
     "max_sessions": DEFAULT_MAX_SESSIONS,
     "weight": DEFAULT_WEIGHT,
     "lora_adapters": frozenset(),
 }
 """Each setting's value where no table writes it."""
+
+JWT_BUILT_IN: dict[str, Any] = {name: field.default for name, field in schema.JwtTable.model_fields.items()}
+"""The same for [jwt], whose `listed_tenants` has another default than the gateway's."""
 
 
 def _lower(one: int | None, other: int | None) -> int | None:
@@ -50,6 +54,9 @@ STRICTER: dict[str, Callable[[Any, Any], Any]] = {
     "max_sessions": _lower,
     "max_body_bytes": _lower,
     "media": _common_media,
+    "unlisted_tenants": lambda one, other: "refuse" if "refuse" in (one, other) else one,
+    "listed_tenants": lambda one, other: "external" if "external" in (one, other) else one,
+    "on_violation": lambda one, other: "abort" if "abort" in (one, other) else one,
 }
 """For each setting, a function that gives the value which allows only what both of two values allow.
 

@@ -1,13 +1,14 @@
-"""Tenants and shares, with defaults and groups applied."""
+"""Tenants and shares, with defaults, plans and groups applied."""
 
 import dataclasses
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from kvguard.errors import IdentityError
+from kvguard.errors import IdentityError, PlanError
 from kvguard.policy.namespace import Scope
 from kvguard.policy.schema import CacheTable, DefaultsTable, Document, GroupTable, Table, TenantTable
-from kvguard.policy.values import SettingError, fold, read_name, setting_path
+from kvguard.policy.values import MAX_NAME_LENGTH, SettingError, compose, fold, read_name, setting_path
 
 DEFAULT_WEIGHT = 1.0
 DEFAULT_MAX_SESSIONS = 1000
@@ -16,6 +17,9 @@ Place = tuple[str, ...]
 """A table's path in the file, such as ("tenants", "acme")."""
 
 _CACHE_SETTINGS = frozenset(CacheTable.model_fields)
+_ALLOWANCES = frozenset(DefaultsTable.model_fields) - _CACHE_SETTINGS
+_WHO = ("name", "identity", "share", "group", "suspended", "listed", "external")
+"""The fields of a tenant that are the same on every plan."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +47,22 @@ class Tenant:
     max_sessions: int = DEFAULT_MAX_SESSIONS
     ids_by_user: bool = False
     """Set where a refused file tightened user scope to request scope. Ids must still belong to users."""
+    plan: str | None = None
+    listed: bool = True
+    external: bool = False
+    """Whether it is a customer that tokens may name. Every unlisted tenant is."""
+    takes_plan: bool = False
+    """Whether each request brings its plan, from a token, a gateway or the hook."""
 
     @property
     def has_users(self) -> bool:
         """Whether request, session and response ids belong to each user and not to the whole tenant."""
         return self.ids_by_user or self.settings.scope == "user"
+
+
+_BUILT_IN = Tenant(
+    "", "", "", None, False, None, frozenset(), CacheSettings(), listed=False, external=True, takes_plan=True
+)
 
 
 def share_name(kind: Literal["tenant", "group", "unlisted"], epoch: int, id: str) -> str:
@@ -61,7 +76,10 @@ def split_share(share: str) -> tuple[str, int, str]:
 
 
 class Roster:
-    """Every tenant and share of one policy, indexed so that no look-up depends on their number."""
+    """Every tenant, plan and share of one policy, indexed so that no look-up depends on their number.
+
+    A tenant's settings are the defaults, overlaid with its plan's and then with those of its own table.
+    """
 
     def __init__(self, document: Document) -> None:
         self.tenants: dict[str, Tenant] = {}
@@ -69,40 +87,71 @@ class Roster:
         self.shares: dict[str, CacheSettings] = {}
         self.members: dict[str, list[str]] = {}
         self.written: dict[Place, dict[str, Any]] = {
-            (section,): _written(getattr(document, section)) for section in ("defaults", "gateway", "limits")
+            (section,): _written(getattr(document, section))
+            for section in ("defaults", "gateway", "jwt", "limits", "guard")
         }
         """What each table spells out, apart from its keys."""
         self.defaults = document.defaults
-        self._default_adapters = frozenset(document.defaults.lora_adapters or ())
-        self._default_settings = _apply(CacheSettings(), document.defaults, ("defaults",))
         self._folded_names = frozenset(map(fold, (*document.tenants, *document.groups)))
         self._unlisted_epoch = document.gateway.epoch
+        self.stranger = _checked(_overlay(_BUILT_IN, self.written["defaults",]), ("defaults",))
+        """The settings of every unlisted tenant without a plan. `find` adds the name, identity and share."""
+        self.plans: dict[str, Tenant] = {}
+        """As `stranger`, for each plan."""
+        self.narrowed: dict[tuple[str, str], Tenant] = {}
+        """By name and plan, the tenants whom a refused file has restricted on that plan."""
+        self._own: dict[str, dict[str, Any]] = {}
+        """For each tenant that takes a plan, the settings in which it departs from that plan, if any."""
         self.unlisted_settings = self._admit_unlisted(document)
-        self.stranger = Tenant(
-            name="",
-            identity="",
-            share="",
-            group=None,
-            suspended=False,
-            max_running_requests=self.defaults.max_running_requests,
-            lora_adapters=self._default_adapters,
-            settings=self._default_settings,
-            weight=self.defaults.weight or DEFAULT_WEIGHT,
-            max_running_tokens=self.defaults.max_running_tokens,
-            max_sessions=self._max_sessions(self.defaults),
-        )
-        """The settings of every unlisted tenant. `find` adds the name, identity and share."""
 
+        for name, plan in document.plans.items():
+            self.written["plans", name] = _written(plan)
+            self.plans[name] = _overlay(self.stranger, self.written["plans", name], plan=name)
         _check_ids("groups", document.groups)
         _check_ids("tenants", document.tenants)
         for name, group in document.groups.items():
-            self.group_shares[name] = self._add_share("group", name, group)
             self.written["groups", name] = _written(group)
+            share = self.group_shares[name] = share_name("group", group.epoch, group.id or name)
+            settings = _checked(
+                _overlay(self.stranger, self.written["groups", name]), ("groups", name)
+            ).settings
+            self.shares[share], self.members[share] = settings, []
         for name, table in document.tenants.items():
             self._add_tenant(name, table)
-            self.written["tenants", name] = _written(table)
+        if document.anonymous_tenant is not None and document.anonymous_tenant not in self.tenants:
+            missing = setting_path(("tenants", document.anonymous_tenant))
+            raise SettingError(("anonymous_tenant",), f"there is no [{missing}]; list it, with keys = []")
 
-    def find(self, name: str) -> Tenant:
+    def find(self, name: str, plan: str | None = None) -> Tenant:
+        """`plan` is the one that a request came with. It is ignored for a tenant that takes none."""
+        tenant = self._find(name)
+        if plan is None or not tenant.takes_plan:
+            return tenant
+        if (base := self.plans.get(plan) or self.plans.get(compose(plan[: 4 * MAX_NAME_LENGTH]))) is None:
+            raise PlanError("the policy has no such plan")
+        if narrowed := self.narrowed.get((tenant.name, str(base.plan))):
+            return narrowed
+        who = {field: getattr(tenant, field) for field in _WHO}
+        on_plan = _overlay(base, self._own.get(tenant.name, {}), **who)
+        cache = on_plan.settings
+        if cache.max_cached_tokens is not None and cache.max_cached_tokens < cache.reserved_tokens:
+            return _overlay(on_plan, {"max_cached_tokens": cache.reserved_tokens})
+        return on_plan
+
+    def on_plans(self) -> Iterator[Tenant]:
+        """Each plan, as a tenant with an empty name and share. Then, on each plan, all who depart from it."""
+        yield from self.plans.values()
+        yield from (
+            self.find(name, plan) for name in self._own if name in self.tenants for plan in self.plans
+        )
+        yield from self.narrowed.values()
+
+    def as_unlisted(self, name: str) -> Tenant:
+        """What a valid name stands for while no table lists it."""
+        share = share_name("unlisted", self._unlisted_epoch, name)
+        return dataclasses.replace(self.stranger, name=name, identity=f"unlisted/{name}", share=share)
+
+    def _find(self, name: str) -> Tenant:
         if not isinstance(name, str):
             raise IdentityError("a tenant's name must be text")
         if tenant := self.tenants.get(name):
@@ -116,74 +165,92 @@ class Roster:
         # "ACME" must not be a way round the limits or the suspension of "acme".
         if self.unlisted_settings is None or fold(name) in self._folded_names:
             raise IdentityError("unknown tenant")
-        share = share_name("unlisted", self._unlisted_epoch, name)
-        return dataclasses.replace(self.stranger, name=name, identity=f"unlisted/{name}", share=share)
+        return self.as_unlisted(name)
 
     def _admit_unlisted(self, document: Document) -> CacheSettings | None:
-        if document.gateway.unlisted_tenants == "refuse":
+        if not admits_unlisted(document):
             return None
-        if self._default_settings.reserved_tokens:
+        if self.stranger.settings.reserved_tokens:
+            cause = 'unlisted_tenants = "defaults"' if document.jwt is None else "[jwt]"
             raise SettingError(
-                ("defaults", "reserved_tokens"),
-                'must be 0 with unlisted_tenants = "defaults", which admits any number of tenants',
+                ("defaults", "reserved_tokens"), f"must be 0 with {cause}, which admits any number of tenants"
             )
-        return self._default_settings
-
-    def _add_share(self, kind: Literal["tenant", "group"], name: str, table: GroupTable) -> str:
-        share = share_name(kind, table.epoch, table.id or name)
-        self.shares[share] = _apply(self._default_settings, table, (f"{kind}s", name))
-        self.members[share] = []
-        return share
+        return self.stranger.settings
 
     def _add_tenant(self, name: str, table: TenantTable) -> None:
-        if table.group is None:
-            share = self._add_share("tenant", name, table)
-        elif table.group not in self.group_shares:
-            missing = setting_path(("groups", table.group))
-            raise SettingError(("tenants", name, "group"), f"there is no [{missing}]")
-        elif own := table.model_fields_set & {"epoch", *_CACHE_SETTINGS}:
-            group = setting_path(("groups", table.group))
+        place = "tenants", name
+        own = self.written[place] = _written(table)
+        if table.plan is not None and table.plan not in self.plans:
+            raise SettingError((*place, "plan"), f"there is no [{setting_path(('plans', table.plan))}]")
+        # Listing a customer must not move it: without an id it keeps its unlisted share and identity.
+        stays = table.external and table.id is None
+        if table.group is not None:
+            share = self._join_group(name, table.group, own)
+            own = own | dataclasses.asdict(self.shares[share])
+        elif not stays:
+            share = share_name("tenant", table.epoch, table.id or name)
+        elif "epoch" in own:
             raise SettingError(
-                ("tenants", name, min(own)), f"a member takes this from [{group}]; set it there"
+                (*place, "epoch"), "an external tenant without an id takes this from [gateway]"
             )
         else:
-            share = self.group_shares[table.group]
-        self.members[share].append(name)
-        self.tenants[name] = Tenant(
+            share = share_name("unlisted", self._unlisted_epoch, name)
+        tenant = self.tenants[name] = _overlay(
+            self.stranger if table.plan is None else self.plans[table.plan],
+            own,
             name=name,
-            identity=f"tenant/{table.id or name}",
+            identity=f"unlisted/{name}" if stays else f"tenant/{table.id or name}",
             share=share,
             group=table.group,
             suspended=table.suspended,
-            max_running_requests=table.max_running_requests or self.defaults.max_running_requests,
-            lora_adapters=self._adapters(table),
-            settings=self.shares[share],
-            weight=table.weight or self.defaults.weight or DEFAULT_WEIGHT,
-            max_running_tokens=table.max_running_tokens or self.defaults.max_running_tokens,
-            max_sessions=self._max_sessions(table),
+            listed=True,
+            external=table.external,
+            takes_plan=table.external and table.plan is None,
         )
+        self.shares[share] = _checked(tenant, place).settings
+        self.members.setdefault(share, []).append(name)
+        if tenant.takes_plan and not own.keys().isdisjoint(DefaultsTable.model_fields):
+            self._own[name] = own
 
-    def _max_sessions(self, table: DefaultsTable) -> int:
-        written = self.defaults.max_sessions if table.max_sessions is None else table.max_sessions
-        return DEFAULT_MAX_SESSIONS if written is None else written
+    def _join_group(self, name: str, group: str, own: Mapping[str, Any]) -> str:
+        table = setting_path(("groups", group))
+        if group not in self.group_shares:
+            raise SettingError(("tenants", name, "group"), f"there is no [{table}]")
+        if taken := own.keys() & {"epoch", *_CACHE_SETTINGS}:
+            raise SettingError(
+                ("tenants", name, min(taken)), f"a member takes this from [{table}]; set it there"
+            )
+        return self.group_shares[group]
 
-    def _adapters(self, table: DefaultsTable) -> frozenset[str]:
-        return self._default_adapters if table.lora_adapters is None else frozenset(table.lora_adapters)
+
+def admits_unlisted(document: Document) -> bool:
+    return document.gateway.unlisted_tenants != "refuse" or document.jwt is not None
 
 
-def _written(table: Table) -> dict[str, Any]:
+def _written(table: Table | None) -> dict[str, Any]:
+    if table is None:
+        return {}
     return {name: getattr(table, name) for name in table.model_fields_set if name != "keys"}
 
 
-def _apply(base: CacheSettings, table: CacheTable, path: tuple[str, ...]) -> CacheSettings:
-    changes = {name: getattr(table, name) for name in table.model_fields_set & _CACHE_SETTINGS}
-    settings = dataclasses.replace(base, **changes) if changes else base
+def _overlay(base: Tenant, written: Mapping[str, Any], **changes: Any) -> Tenant:
+    """Return `base` with the settings that a table spells out, and with `changes`."""
+    changes |= {name: written[name] for name in written.keys() & _ALLOWANCES}
+    if "lora_adapters" in written:
+        changes["lora_adapters"] = frozenset(written["lora_adapters"])
+    if cache := {name: written[name] for name in written.keys() & _CACHE_SETTINGS}:
+        changes["settings"] = dataclasses.replace(base.settings, **cache)
+    return dataclasses.replace(base, **changes)
+
+
+def _checked(tenant: Tenant, path: Place) -> Tenant:
+    settings = tenant.settings
     if settings.max_cached_tokens is not None and settings.reserved_tokens > settings.max_cached_tokens:
         raise SettingError(
             (*path, "reserved_tokens"),
             f"{settings.reserved_tokens} is above max_cached_tokens, {settings.max_cached_tokens}",
         )
-    return settings
+    return tenant
 
 
 def _check_ids(section: str, tables: dict[str, GroupTable] | dict[str, TenantTable]) -> None:

@@ -27,11 +27,11 @@ class _Stamp(NamedTuple):
     changed_ns: int
 
 
-_Stamps = tuple[_Stamp | None, _Stamp | None]
+_Stamps = tuple[_Stamp | None, ...]
 
 
 class PolicyWatcher:
-    """Call `poll` about once a second. While nothing changes it costs two `stat` calls.
+    """Call `poll` about once a second. While nothing changes it costs one `stat` call a file.
 
     A file is read only once it has been left alone for `settle` seconds, which outlasts most writers
     and the granularity of file times. `vet` may refuse a changed policy by raising PolicyError.
@@ -45,6 +45,8 @@ class PolicyWatcher:
         self.failing = False
         self.departures = Departures()
         self._whole = policy
+        self._tools_files = policy.tools_files
+        """Those of the last file that loaded, since mending one of them may get that file accepted."""
         self._settle, self._vet = settle, vet
         self._offered: Policy | None = None
         self._judged: _Stamps | None = None
@@ -111,7 +113,8 @@ class PolicyWatcher:
             self.policy = policy
 
     def _stamps(self) -> _Stamps:
-        return _stamp(self._whole.path), _stamp(self._whole.secret_path)
+        whole = self._whole
+        return tuple(map(_stamp, (whole.path, whole.secret_path, *self._tools_files)))
 
     def _settled(self, stamps: _Stamps) -> bool:
         if stamps != self._seen:
@@ -125,14 +128,17 @@ class PolicyWatcher:
     def _judge(self, content: bytes) -> Policy:
         whole = self._whole
         with blame(whole.path):
-            if content == whole.content:
+            if content == whole.content and not whole.tools_files:
                 _check_secret(whole, Keyring(read_secret(whole.secret_path)))
                 return whole
             if is_plainly_cut(content, whole):
                 raise ValueError("looks half written: it is the start of the last version")
         new = Policy.from_bytes(content, whole.path)
+        self._tools_files = new.tools_files
         with blame(whole.path):
             _check_secret(whole, new.keyring)
+            if new.fingerprint == whole.fingerprint and content == whole.content:
+                return whole
             found = itertools.chain(
                 _refusals(whole, new, self.departures), omissions(self.policy, whole, self.departures, new)
             )
@@ -158,9 +164,7 @@ def _check_secret(old: Policy, keyring: Keyring) -> None:
 
 
 def _refusals(old: Policy, new: Policy, departures: Departures) -> Iterator[str]:
-    if new.public_prefixes != old.public_prefixes:
-        yield "public_prefixes: a change needs a restart"
-    if new.guard.model_dump() != old.guard.model_dump():
+    if new.guard.model_dump(exclude={"on_violation"}) != old.guard.model_dump(exclude={"on_violation"}):
         yield "guard: a change needs a restart"
     before = _epochs([*old.shares, *departures.returning_to(new)])
     for (kind, id), epoch in _epochs(new.shares).items():

@@ -9,9 +9,11 @@ from kvguard.serving.fairness.limits import Lease
 from kvguard.serving.identity.context import RequestContext
 from kvguard.serving.identity.handles import Handles
 from kvguard.serving.refusals import Refusal
+from kvguard.serving.tally import CLIENT_LEFT, Tally
 from kvguard.serving.tenancy import Tenancy
 from kvguard.serving.usage import label
 
+ENGINE_ROUTE = "(engine)"
 _TURN_SECONDS = 0.005
 
 
@@ -25,6 +27,10 @@ class ModelCall:
         self._rids: list[str] = []
         self._lease: Lease | None = None
         self._busy_since = time.monotonic()
+        self._own_tally: Tally | None = None
+        """An Engine call's. An HTTP request's is released with its reply."""
+        if context.route is None:
+            self._own_tally = context.tally = tenancy.usage.tally(context.tenant, ENGINE_ROUTE)
 
     def raise_if_ended(self) -> None:
         """A reload or a purge can end the request whenever it awaits something."""
@@ -47,6 +53,8 @@ class ModelCall:
         self._own(rids)
         self.tenancy.usage.counts["requests", self._label] += sequences
         self.tenancy.usage.counts["running", self._label] += sequences
+        if self.context.tally is not None:
+            self.context.tally.unfinished += sequences
         return rids
 
     def add_sample(self, client_rid: object) -> str:
@@ -71,6 +79,12 @@ class ModelCall:
         self.tenancy.usage.counts["prompt_tokens", self._label] += prompt
         self.tenancy.usage.counts["cached_tokens", self._label] += cached
 
+    def note_error(self, error: Exception) -> None:
+        """Give an Engine call the status that it would have had over HTTP."""
+        if self._own_tally is not None:
+            otherwise = 400 if isinstance(error, ValueError) else 500
+            self._own_tally.status = error.status_code if isinstance(error, Refusal) else otherwise
+
     def finish(self) -> None:
         """Give back what `begin` and `add_sample` took. A second call does nothing."""
         self.context.rids.difference_update(self._rids)
@@ -79,6 +93,11 @@ class ModelCall:
             self._lease = None
             self.tenancy.limits.give_back(lease)
             self.tenancy.usage.counts["running", self._label] -= lease.count
+        if (tally := self._own_tally) is not None:
+            self._own_tally = None
+            if tally.unfinished and tally.status == 200:
+                tally.status = CLIENT_LEFT
+            tally.release()
 
     def _own(self, rids: list[str]) -> None:
         self._rids += rids

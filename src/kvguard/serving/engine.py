@@ -24,7 +24,10 @@ class Schedulers(Protocol):
     async def status(self) -> Replies: ...
 
     async def reload(self, policy: Policy) -> None:
-        """Hand over shares and quotas. Raises PolicyError if a replica has no room for the reservations."""
+        """Hand over all that they enforce. Raises PolicyError if a replica cannot, as for want of room."""
+
+    async def try_out(self, policy: Policy) -> None:
+        """Raise PolicyError if `reload` would. Changes nothing."""
 
     async def purge(self, shares: Sequence[str]) -> Replies:
         """Erase these shares' cache entries, and return the receipts."""

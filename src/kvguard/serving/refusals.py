@@ -14,9 +14,13 @@ STATUSES = {
     "no_key": 401,
     "unknown_key": 401,
     "identity_hook": 401,
+    "token_invalid": 401,
+    "token_expired": 401,
+    "provider_down": 503,
     "bad_header": 400,
     "bad_identity": 400,
     "tenant_refused": 403,
+    "unknown_plan": 403,
     "route_closed": 403,
     "field_refused": 400,
     "adapter_refused": 403,
@@ -62,8 +66,9 @@ class Refusal(IdentityError, ValueError):
     def headers(self) -> list[tuple[bytes, bytes]]:
         headers = list(JSON_HEADERS)
         if self.status_code == HTTPStatus.UNAUTHORIZED:
-            headers.append((b"www-authenticate", b"Bearer"))
-        if self.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+            of_token = self.reason in ("token_invalid", "token_expired")
+            headers.append((b"www-authenticate", b'Bearer error="invalid_token"' if of_token else b"Bearer"))
+        if self.status_code == HTTPStatus.TOO_MANY_REQUESTS or self.reason == "provider_down":
             headers.append((b"retry-after", b"1"))
         # For a proxy that replaces the body of every 500, as a fleet's does.
         if self.reason == "violation" and (incident := re.search("incident ([0-9a-f]+)", str(self))):
@@ -97,6 +102,10 @@ class Refusal(IdentityError, ValueError):
             self.status_code, "api_error" if self.status_code >= 500 else "invalid_request_error"
         )
         return {"message": str(self), "type": kind, "param": None, "code": self.status_code}
+
+
+def no_key() -> Refusal:
+    return Refusal("no_key", "send an API key, as Authorization: Bearer or as x-api-key")
 
 
 def unknown_key() -> Refusal:

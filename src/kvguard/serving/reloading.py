@@ -1,12 +1,14 @@
 """Puts a changed policy file in force, in the HTTP process and in the schedulers.
 
-Most changes are accepted at once. One that raises a reservation, or gives a removed tenant's id to a new
-tenant, is first offered to the schedulers, since they may have no room or must erase a cache. Whatever a file
-tightens, such as a revoked key, takes effect even if the file as a whole is refused.
+Most changes are accepted at once. Some are first offered to the schedulers, which may be unable to follow or
+must erase a cache: a higher reservation, other public prefixes, `on_violation = "log"`, and a removed
+tenant's id for a new tenant. Whatever a file tightens, such as a revoked key, takes effect even if the file
+as a whole is refused.
 """
 
 import asyncio
 import contextvars
+import dataclasses
 import logging
 import time
 from collections.abc import Coroutine
@@ -16,7 +18,9 @@ from kvguard.errors import PolicyError
 from kvguard.events import EventLog
 from kvguard.policy import Policy, PolicyWatcher
 from kvguard.serving.identity.hook import load_identity_hook
+from kvguard.serving.identity.key_sets import check_key_file, key_set_of
 from kvguard.serving.tenancy import Tenancy
+from kvguard.serving.usage_log import check_usage_log
 
 POLL_SECONDS = 0.5
 SCHEDULER_SECONDS = 1.5
@@ -71,6 +75,8 @@ class Reloader:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             try:
+                if (keys := key_set_of(self._tenancy.policy)) is not None:
+                    keys.refresh()
                 self._tenancy.follow_purges()
                 self._tenancy.usage.publish()
                 await self.poll()
@@ -94,7 +100,9 @@ class Reloader:
             self._polled_at = time.monotonic()
 
     def _vet(self, policy: Policy) -> None:
-        """Raise PolicyError if the hook or the event log is unusable. Both are kept for `_accept`."""
+        """Raise PolicyError if the hook or a file is unusable. Hook and event log are kept for `_accept`."""
+        check_key_file(policy)
+        check_usage_log(policy)
         self._vetted = policy, load_identity_hook(policy), EventLog(policy.event_log)
 
     async def _consider(self, policy: Policy) -> None:
@@ -105,7 +113,7 @@ class Reloader:
             for share, settings in policy.shares.items()
         )
         _, reused = self.watcher.departures.reused_by(policy)
-        if not reserves_more and not reused:
+        if not (reserves_more or reused or _needs_a_model(self.watcher.policy, policy)):
             await self._accept(policy)
             return
         self._offer = _Offer(policy, self.spawn(self._prepare(policy, reused)))
@@ -115,16 +123,17 @@ class Reloader:
             await self._enforce()
 
     async def _prepare(self, policy: Policy, reused: set[str]) -> None:
-        """Ask the schedulers' consent. Raises PolicyError if a replica has no room.
+        """Ask the schedulers' consent. Raises PolicyError if a replica cannot follow.
 
-        The first message erases nothing. Only once all replicas have room does a second one erase the
+        The first message changes nothing. Only once all replicas have consented does a second one erase the
         `reused` caches, which new tenants must not inherit.
         """
         schedulers, watcher = self._tenancy.schedulers, self.watcher
         async with self._telling:
-            await schedulers.reload(watcher.departures.for_schedulers(watcher.policy, policy))
+            await schedulers.try_out(policy)
             if reused and self._offer is not None and self._offer.policy is policy:
-                await schedulers.reload(watcher.departures.for_schedulers(watcher.policy, policy, reused))
+                erasing = watcher.departures.for_schedulers(watcher.policy, policy, reused)
+                await schedulers.reload(dataclasses.replace(erasing, public_prefixes=policy.public_prefixes))
 
     async def _decide(self, offer: _Offer) -> None:
         if (error := offer.consent.exception()) is None:
@@ -150,7 +159,7 @@ class Reloader:
     async def _enforce(self, error: PolicyError | None = None) -> None:
         """Apply the watcher's policy here, and send it to the schedulers.
 
-        They are told after a refusal too, since some replicas may have consented to the refused file.
+        They are told after a refusal too, since the refused file may have tightened what they enforce.
         """
         tenancy, policy = self._tenancy, self.watcher.policy
         if policy is not tenancy.policy:
@@ -188,3 +197,9 @@ class Reloader:
         logger.error(
             "kvguard: the changed policy is not in force, apart from what it tightens: %s", self.error
         )
+
+
+def _needs_a_model(old: Policy, new: Policy) -> bool:
+    """Whether only a scheduler can tell if the change is possible."""
+    stops_enforcing = (old.guard.on_violation, new.guard.on_violation) == ("abort", "log")
+    return stops_enforcing or new.public_prefixes != old.public_prefixes

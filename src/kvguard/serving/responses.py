@@ -38,5 +38,6 @@ class StoredResponses(MutableMapping[str, object]):
         stored = self._tenancy.stored_responses
         identity, place = context.tenant.identity, (context.holder, self._name)
         if create:
+            self._tenancy.note_stored(identity)
             return stored.setdefault(identity, {}).setdefault(place, {})
         return stored.get(identity, {}).get(place, {})

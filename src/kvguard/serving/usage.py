@@ -7,6 +7,8 @@ from kvguard.events import EventLog
 from kvguard.policy import Tenant
 from kvguard.serving.peers import Peers
 from kvguard.serving.refusals import Refusal
+from kvguard.serving.tally import Tally
+from kvguard.serving.usage_log import UsageLog
 
 UNLISTED = "(unlisted)"
 EVENTS_PER_SECOND = 20
@@ -17,13 +19,14 @@ Counts = Counter[tuple[str, str]]
 
 
 def label(tenant: Tenant) -> str:
-    """A gateway can name any number of unlisted tenants, so they have one label."""
-    return UNLISTED if tenant.identity.startswith("unlisted/") else tenant.name
+    """A gateway or a token can name any number of unlisted tenants, so they have one label."""
+    return tenant.name if tenant.listed else UNLISTED
 
 
 class Usage:
-    def __init__(self, events: EventLog, peers: Peers | None) -> None:
+    def __init__(self, events: EventLog, peers: Peers | None, log: UsageLog) -> None:
         self.events = events
+        self.log = log
         self.counts: Counts = Counter()
         self._peers = peers
         self._published: Counts = Counter()
@@ -51,7 +54,21 @@ class Usage:
             left_out=self._left_out.pop(reason, 0),
         )
 
+    def tally(self, tenant: Tenant | None, route: str) -> Tally | None:
+        """Begin a request's line of the usage log, if there is one."""
+        return Tally(self.log.write, tenant, route) if tenant is not None and self.log.enabled else None
+
+    def log_unserved(self, tenant: Tenant | None, route: str, status: int) -> None:
+        if (tally := self.tally(tenant, route)) is not None:
+            tally.release(status)
+
     def publish(self) -> None:
+        """Called at intervals. It also has the usage log try again."""
+        waiting = self.log.waiting
+        if waiting and not self.counts["usage_waiting", ""]:
+            self.events.write("usage_log_failed", error=self.log.error or "writing has fallen behind")
+        self.counts["usage_waiting", ""], self.counts["usage_lost", ""] = waiting, self.log.lost
+        self.log.flush()
         if self._peers is not None and dict(self.counts) != dict(self._published):
             self._published = self.counts.copy()
             self._peers.publish_counts(self.counts)
@@ -62,9 +79,9 @@ class Usage:
         This worker's are published first. Otherwise the next scrape, if another worker answered it, could
         show a counter falling.
         """
+        self.publish()
         if self._peers is None:
             return self.counts
-        self.publish()
         total: Counts = Counter()
         for name, value, count in self._peers.counts():
             total[name, value] += count

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,10 +22,12 @@ from kvguard.pages.guard import PageGuard
 from kvguard.pages.incidents import Incidents
 from kvguard.pages.ranks import Ranks
 from kvguard.pages.recovery import Healer
-from kvguard.policy import Policy
+from kvguard.policy import Policy, PublicPrefix
 from kvguard.sglang import versions
 from kvguard.sglang.features import hicache, kv_events, states, windows
 from kvguard.sglang.flags import features
+from kvguard.sglang.flags.launch import Launch
+from kvguard.sglang.flags.obstacle import in_the_way
 from kvguard.sglang.pools import families, kinds, layouts
 from kvguard.sglang.pools.allocator import FullPool
 from kvguard.sglang.runtime import Runtime
@@ -50,17 +52,29 @@ def create(ctx: Any) -> GuardedRadixCache:
     forward_stream = runner.forward_stream if overlaps else None
     # A Mamba model saves its state only at multiples of this.
     grid = mamba_checkpoint_grid(allocator.page_size) if ctx.is_hybrid_ssm else allocator.page_size
-    tokens = [
-        warmup.tokenize(p, ctx.tp_worker.tokenizer, setting("chat_template"), ctx.model_config, grid)
-        for p in policy.public_prefixes
-        if setting("disaggregation_mode") != "decode"  # which computes no prompt
-    ]
+    # Remembered, so that a reload tokenizes only what has changed.
+    tokens_of = functools.lru_cache(256)(
+        functools.partial(
+            warmup.tokenize,
+            tokenizer=ctx.tp_worker.tokenizer,
+            chat_template=setting("chat_template"),
+            model_config=ctx.model_config,
+            page_size=grid,
+            template_options=setting("default_chat_template_kwargs"),
+        )
+    )
+
+    def tokenize(prefixes: Sequence[PublicPrefix]) -> dict[str, list[int]]:
+        if setting("disaggregation_mode") == "decode":  # which computes no prompt
+            return {}
+        return {prefix.name: tokens_of(prefix) for prefix in prefixes}
+
     runtime = assemble(
         ctx.params,
         policy,
         PublicPrefixes(
-            tokens, grid, policy.keyring, ctx.is_hybrid_swa or ctx.is_hybrid_ssm, int(ctx.params.is_eagle)
-        ),
+            (), grid, policy.keyring, ctx.is_hybrid_swa or ctx.is_hybrid_ssm, int(ctx.params.is_eagle)
+        ).with_prefixes(tokenize(policy.public_prefixes)),
         layouts.ledger_of(runner) if policy.guard.check_pages else None,
         Scrubber(buffers, forward_stream) if policy.guard.scrub and buffers is not None else None,
         lambda params, cache_class: create_unified_radix_cache(
@@ -72,14 +86,24 @@ def create(ctx: Any) -> GuardedRadixCache:
     )
     kv_events.install(runtime)
     hicache.install(runtime, setting)
+    runtime.tokenize = tokenize
+    runtime.vet = functools.partial(_vet, runtime, kinds.seen(ctx), Launch(ctx.server_args))
     try:
-        runtime.cache.configure(policy.shares, policy.unlisted_settings)
+        runtime.vet(policy)
+        runtime.cache.configure(policy.shares, policy.unlisted_settings, policy.plan_settings())
     except PolicyError as error:
         raise PolicyError(f"{policy.path}: {error}") from None
     runtime.in_force, runtime.given_up = features.in_force(ctx.server_args), given_up
     for sentence in given_up:
         logger.warning("kvguard: %s", sentence)
     return runtime.cache
+
+
+def _vet(runtime: Runtime, pools: kinds.Pools, launch: Launch, policy: Policy) -> None:
+    if found := in_the_way(families.obstacles(pools, launch, policy), policy.guard.check_pages):
+        raise PolicyError("\n".join(map(str, found)))
+    if policy.guard.on_violation == "log" and (stuck := [p.name for p in runtime.pools if not p.restorable]):
+        raise PolicyError(f'on_violation = "log": kvguard cannot let a fault in {stuck[0]} through')
 
 
 def assemble(
@@ -112,6 +136,7 @@ def assemble(
             table = params.req_to_token_pool.req_to_token
             byte_check = ByteCheck(checksums, table, ledger.page_size, forward_stream)
         guard = PageGuard(ledger, incidents, ranks, lambda: cache.tree_core.namespaces(), byte_check)
+        guard.enforce(policy.guard.on_violation == "abort")
     cache: GuardedRadixCache = build(params, functools.partial(cache_class, public=public, guard=guard))
     healer = None if guard is None else Healer(guard, TreeView(cache))
     runtime = Runtime(policy, cache, ranks, guard, healer, scrubber, forward_stream)

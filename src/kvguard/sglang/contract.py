@@ -84,7 +84,7 @@ _HTTP_PROCESS = (
             _handle_open_session_req_output _handle_batch_output@0.5""",
         assigns="async_dynamic_batch_tokenizer",
         reads="_dispatch_to_scheduler",
-        mentions="prompt_tokens cached_tokens finish_reason",
+        mentions="prompt_tokens cached_tokens cached_tokens_details completion_tokens finish_reason index",
     ),
     Owner("managers.tokenizer_control_mixin:TokenizerControlMixin", hooks="open_session close_session"),
     Owner("lora.lora_registry:LoRARegistry", hooks="get_all_adapters"),
@@ -237,6 +237,10 @@ _SCHEDULER = (
     Owner(
         "managers.scheduler_components.request_receiver:SchedulerRequestReceiver",
         hooks="_split_work_and_control_reqs",
+    ),
+    Owner(
+        "managers.scheduler_components.output_streamer:SchedulerOutputStreamer",
+        hooks="get_cached_tokens_details",
     ),
     Owner("session.session_controller:SessionController", hooks="open _close maybe_reap"),
     Owner("session.session_controller:Session", hooks="create_req"),
@@ -510,7 +514,7 @@ _PROTOCOLS = (
     Owner(
         f"{_REQ}:Req",
         reads="""sampling_params rid kv origin_input_ids output_ids seqlen prefix_len extend_len extend_end
-            last_node cache_request_handle is_retracted retracted_stain retraction_count
+            last_node cache_request_handle is_retracted retracted_stain retraction_count cached_tokens
             is_prefill_only beam_group grammar extra_key lora_id multimodal_inputs input_embeds
             positional_embed_overrides output_ids_through_stop return_logprob logprob
             bootstrap_port metadata_buffer_index disagg_kv_sender

@@ -6,14 +6,14 @@ replica, in their order.
 """
 
 import asyncio
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import Any
 
 from sglang.srt.managers.io_struct import DumperControlReqInput
 
 from kvguard.errors import PolicyError
-from kvguard.policy import Policy
+from kvguard.policy import CacheSettings, Policy
 from kvguard.serving.fairness.quotas import Quotas
 from kvguard.serving.refusals import Refusal
 
@@ -27,26 +27,33 @@ async def status(tokenizer_manager: Any) -> list[dict[str, Any]]:
     """Return what each replica guards, holds and has counted since it started.
 
     Keys: `features` (names in force), `given_up` (sentences), `check_pages`, `check_bytes`, `scrub`,
-    `pool_tokens`, `free_tokens`, `held_tokens` (for aborted transfers),
-    `public_tokens`, `cached_tokens` (by share), `pages_checked`, `violations` (by kind),
+    `pool_tokens`, `free_tokens`, `held_tokens` (for aborted transfers), `public_tokens`,
+    `public_prefixes` (by name), `cached_tokens` (by share), `pages_checked`, `violations` (by kind),
     `reservations_broken`, `storage_rejects`.
     """
     return await _ask(tokenizer_manager, command="status")
 
 
-async def reload(tokenizer_manager: Any, policy: Policy) -> None:
-    """Hand over shares and quotas, or raise PolicyError if the reservations do not fit the pool."""
-    unlisted = policy.unlisted_settings
-    replies = await _ask(
-        tokenizer_manager,
-        command="reload",
-        shares={share: dataclasses.asdict(settings) for share, settings in policy.shares.items()},
-        unlisted=None if unlisted is None else dataclasses.asdict(unlisted),
-        quotas=Quotas.of(policy).plain(),
-    )
-    for reply in replies:
+async def reload(tokenizer_manager: Any, policy: Policy, trial: bool = False) -> None:
+    """Hand over all that the schedulers enforce, or raise PolicyError. A `trial` changes nothing."""
+    settings = await asyncio.to_thread(_settings_of, policy)  # there may be 100,000 shares
+    for reply in await _ask(tokenizer_manager, command="reload", trial=trial, **settings):
         if "refused" in reply:
             raise PolicyError(reply["refused"])
+
+
+def _settings_of(policy: Policy) -> dict[str, Any]:
+    alike: dict[CacheSettings, list[str]] = {}
+    for share, settings in policy.shares.items():
+        alike.setdefault(settings, []).append(share)
+    return {
+        "shares": [[astuple(settings), names] for settings, names in alike.items()],
+        "unlisted": policy.unlisted_settings and astuple(policy.unlisted_settings),
+        "plans": [[*key, astuple(settings)] for key, settings in policy.plan_settings().items()],
+        "quotas": Quotas.of(policy).plain(),
+        "prefixes": [astuple(prefix) for prefix in policy.public_prefixes],
+        "on_violation": policy.guard.on_violation,
+    }
 
 
 async def purge(tokenizer_manager: Any, shares: Sequence[str]) -> list[dict[str, Any]]:

@@ -47,6 +47,7 @@ class Req(Sampled, Protocol):
     output_ids: "array[int]"
     seqlen: int
     prefix_len: int
+    cached_tokens: int
     extend_len: int
     extend_end: int
     last_node: int | None

@@ -27,6 +27,8 @@ class RequestState:
     public_len: int = 0
     pins_version: int = -1
     """The `Pins.version` for which `public_len` was computed."""
+    public_hit: int | None = None
+    """How many of its cached tokens were public. None until its first output."""
     row: int = 0
     claim: Claim | None = field(default=None, repr=False)
     incident: str | None = None

@@ -1,6 +1,6 @@
 """The one object in each scheduler that owns the policy, the page guard and the cache."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -14,7 +14,7 @@ from kvguard.pages.guard import PageGuard
 from kvguard.pages.pool import DevicePool
 from kvguard.pages.ranks import Ranks
 from kvguard.pages.recovery import Healer
-from kvguard.policy import Policy
+from kvguard.policy import Policy, PublicPrefix
 from kvguard.sglang.protocols import HasAllocator, Req
 from kvguard.sglang.tree.radix_cache import GuardedRadixCache
 
@@ -65,6 +65,10 @@ class Runtime:
     """Whether a feature has queues, where requests wait before the scheduler's own."""
     next_tick: float = 0
     audited_step: int = 0
+    vet: Callable[[Policy], None] = field(init=False)
+    """Raises PolicyError if this server could not start with a policy's prefixes and `on_violation`."""
+    tokenize: Callable[[Sequence[PublicPrefix]], dict[str, list[int]]] = field(init=False)
+    """Returns, by name, the tokens of the prefixes that this server is to compute."""
 
     def add_pool(self, pool: DevicePool) -> None:
         """From now on the pool is checked at every step, and healed after every fault."""

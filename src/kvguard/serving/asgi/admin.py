@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import json
 from importlib.metadata import version
+from typing import Any
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvguard.errors import IdentityError
-from kvguard.policy import Tenant
-from kvguard.policy.values import compose
+from kvguard.policy import Policy, Tenant
+from kvguard.policy.values import compose, read_name
 from kvguard.serving.asgi.metrics import Readings, render
 from kvguard.serving.asgi.reply import respond
 from kvguard.serving.engine import Replies, Server
+from kvguard.serving.identity.key_sets import key_set_of
 from kvguard.serving.refusals import Refusal
 from kvguard.serving.reloading import Reloader
 from kvguard.serving.routes import Route
@@ -68,7 +70,16 @@ class Admin:
             self._replicas = asking.result()
         tenancy, reloader = self._tenancy, self._reloader
         counts, tightened = tenancy.usage.total(), reloader.watcher.tightened
-        return Readings(tenancy.policy, counts, self._replicas, active, reloader.error, tightened)
+        keys = key_set_of(tenancy.policy)
+        return Readings(
+            tenancy.policy,
+            counts,
+            self._replicas,
+            active,
+            reloader.error,
+            tightened,
+            keys.error if keys else None,
+        )
 
     async def _stock_metrics(self, scope: Scope, receive: Receive) -> bytes:
         """SGLang's own metrics, which are empty without --enable-metrics.
@@ -90,16 +101,21 @@ class Admin:
         kind, name = _read_purge(body)
         shares, tenants = self._find(kind, name)
         share = shares[0]
-        tenancy.erase([tenant.identity for tenant in tenants])
+        identities = list(dict.fromkeys(tenant.identity for tenant in tenants))
+        had_stored = any(map(tenancy.has_stored, identities))
+        tenancy.erase(identities)
         purging = self._reloader.spawn(tenancy.schedulers.purge(shares))
         await asyncio.wait([purging], timeout=PURGE_SECONDS)
         confirmed = purging.done() and purging.exception() is None
         tenancy.usage.events.write("purge", **{kind: name}, share=share, confirmed=confirmed)
         if not purging.done():
             raise Refusal("aborted", "the schedulers have not confirmed the purge; repeat it", 504)
+        held = had_stored or any(map(_found_something, purging.result()))
         return {
             "version": FORMAT,
             kind: name,
+            "held": held,
+            **({} if held else {"note": _nothing_held(tenancy.policy, compose(name), purging.result())}),
             "share": share,
             "cache_shared_by": tenancy.policy.members(share),
             "front": {
@@ -128,7 +144,27 @@ class Admin:
                 shares.insert(0, tenants[-1].share)
         if not shares:
             raise Refusal("bad_request", f"the policy in force has no such {kind}", 404)
+        if kind == "tenant" and (policy.jwt or policy.gateway.keys or policy.identity_hook):
+            # It may have been served before it was listed, or while it was not.
+            tenants.append(policy.roster.as_unlisted(read_name(name)))
+            shares.append(tenants[-1].share)
         return list(dict.fromkeys(shares)), tenants
+
+
+def _found_something(receipt: dict[str, Any]) -> bool:
+    tiers = [receipt["tiers"][tier] for tier in ("device", "host") if tier in receipt["tiers"]]
+    return bool(
+        receipt["requests_ended"] or any(t["zeroed_tokens"] or t["unreachable_tokens"] for t in tiers)
+    )
+
+
+def _nothing_held(policy: Policy, name: str, receipts: Replies) -> str:
+    note = "nothing was held under this name"
+    if any("storage" in receipt["tiers"] for receipt in receipts):
+        note += " in memory; what the storage held is not counted"
+    if name not in policy.tenants and name not in policy.groups:
+        note += ", and the policy does not list it: check its spelling"
+    return note
 
 
 def _read_purge(body: bytes) -> tuple[str, str]:
@@ -149,11 +185,12 @@ def _status(readings: Readings, server: Server) -> dict[str, object]:
             "suspended": tenant.suspended,
             "group": tenant.group,
             "scope": tenant.settings.scope,
+            "plan": tenant.plan,
             "cache_tokens": cached[tenant.share],
             **{what: counts[what, name] for what in _USAGE},
         }
         for name, tenant in policy.tenants.items()
-        if few or counts["requests", name]
+        if tenant.listed and (few or counts["requests", name])
     }
     if counts["requests", UNLISTED]:
         tenants[UNLISTED] = {what: counts[what, UNLISTED] for what in _USAGE}
@@ -169,8 +206,23 @@ def _status(readings: Readings, server: Server) -> dict[str, object]:
         },
         "policy_tightened": readings.tightened,
         "guarded": sorted({name for replica in readings.replicas for name in replica["features"]}),
-        "given_up": sorted({line for replica in readings.replicas for line in replica["given_up"]}),
+        "given_up": sorted({*policy.concessions(), *(s for r in readings.replicas for s in r["given_up"])}),
+        "on_violation": policy.guard.on_violation,
+        "anonymous_tenant": policy.anonymous_tenant,
+        "jwt": policy.jwt and {"issuer": policy.jwt.issuer, "error": readings.key_error},
+        "usage_log": policy.usage_log and {what: counts[f"usage_{what}", ""] for what in ("waiting", "lost")},
+        "public_prefixes": _public_prefixes(readings.replicas),
         "tenants": tenants,
         "refusals": readings.counted("refusals"),
         "replicas": readings.replicas,
     }
+
+
+def _public_prefixes(replicas: Replies) -> dict[str, dict[str, Any]]:
+    merged: dict[str, dict[str, Any]] = {}
+    for replica in replicas:
+        for name, one in replica["public_prefixes"].items():
+            total = merged.setdefault(name, {"tokens": one["tokens"], "ready": True, "hits": 0})
+            total["ready"] &= one["ready"]
+            total["hits"] += one["hits"]
+    return merged

@@ -23,6 +23,8 @@ class Readings:
     reload_error: str | None
     tightened: bool = False
     """Whether the file on disk was refused, yet what it tightens is in force."""
+    key_error: str | None = None
+    """Why the keys that sign tokens could not be read the last time."""
 
     def counted(self, name: str) -> dict[str, int]:
         return {label: count for (what, label), count in self.counts.items() if what == name}
@@ -58,7 +60,7 @@ def render(readings: Readings) -> bytes:
 
 
 def _series(readings: Readings) -> Iterator[tuple[str, str, str, Mapping[str, float]]]:
-    counted, summed = readings.counted, readings.summed
+    counted, summed, counts, policy = readings.counted, readings.summed, readings.counts, readings.policy
     for name, text, value in (
         ("guard_active", "1 if every scheduler has just answered as guarded", readings.active),
         (
@@ -68,6 +70,11 @@ def _series(readings: Readings) -> Iterator[tuple[str, str, str, Mapping[str, fl
         ),
         ("policy_reloads_total", "Changed policies put in force", readings.counts["reloads", ""]),
         ("policy_reload_failures_total", "Changed policies refused", readings.counts["reload_failures", ""]),
+        ("violations_only_logged", '1 with on_violation = "log"', policy.guard.on_violation == "log"),
+        ("anonymous_allowed", "1 while anonymous_tenant is set", policy.anonymous_tenant is not None),
+        ("jwt_keys_failing", "1 while the keys for [jwt] cannot be read", readings.key_error is not None),
+        ("usage_lines_waiting", "Lines that the usage log has failed to take", counts["usage_waiting", ""]),
+        ("usage_lines_lost_total", "Lines dropped because too many waited", counts["usage_lost", ""]),
     ):
         yield name, text, "", {"": value}
     yield "requests_total", "Sequences admitted", "tenant", counted("requests")
@@ -104,7 +111,7 @@ def _by_owner(readings: Readings) -> Counter[str]:
     groups = {share: name for name, share in policy.groups.items()}
     tokens: Counter[str] = Counter()
     for share, count in readings.merged("cached_tokens").items():
-        if share.startswith("unlisted/"):
+        if share.startswith("unlisted/") and share not in policy.shares:
             tokens[UNLISTED] += count
         else:
             tokens[groups.get(share) or next(iter(policy.members(share)), RETIRED)] += count

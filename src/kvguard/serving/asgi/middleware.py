@@ -12,13 +12,14 @@ from kvguard.serving.asgi.admin import Admin
 from kvguard.serving.asgi.bodies import Body, without_compression
 from kvguard.serving.asgi.reply import Reply, malformed, respond
 from kvguard.serving.engine import Server
-from kvguard.serving.identity.callers import NoTenant, identify
+from kvguard.serving.identity.callers import NoTenant, identify, may_name_user
 from kvguard.serving.identity.context import ACTING_FOR, Principal, RequestContext
 from kvguard.serving.identity.routing import read_hints
 from kvguard.serving.identity.signed import read_identity
 from kvguard.serving.refusals import Refusal, route_closed
 from kvguard.serving.reloading import Reloader
 from kvguard.serving.routes import UNLISTED, Route, find_route
+from kvguard.serving.tally import CLIENT_LEFT
 from kvguard.serving.tenancy import Tenancy
 
 logger = logging.getLogger(__name__)
@@ -56,8 +57,13 @@ class Middleware:
             elif route.access == "anyone" or scope["method"] == "OPTIONS":
                 scope = without_compression(scope)
         except ClientDisconnect:
+            if route.runs_model and context is not None:
+                self._tenancy.usage.log_unserved(context.tenant, route.path, CLIENT_LEFT)
             return
         except Refusal as refusal:
+            if route.runs_model:
+                tenant = refusal.tenant if context is None else context.tenant
+                self._tenancy.usage.log_unserved(tenant, route.path, refusal.status_code)
             self._record(refusal, context, route, scope)
             await respond(send, refusal.status_code, refusal.headers(), refusal.body(route.dialect))
             return
@@ -91,8 +97,7 @@ class Middleware:
             )
         if isinstance(who, NoTenant):
             return RequestContext() if who is NoTenant.SERVER else None
-        # Where an identity hook names the tenant, only the hook names the user.
-        body_may_name_user = who.key is not None
+        body_may_name_user = may_name_user(tenancy.policy, who)
         if body_may_name_user and body_user is not None:
             who.user = body_user
         try:
@@ -121,12 +126,14 @@ class Middleware:
     async def _run_route(
         self, context: RequestContext, route: Route, scope: Scope, receive: Receive, send: Send
     ) -> None:
+        if route.runs_model:
+            context.tally = self._tenancy.usage.tally(context.tenant, route.path)
         reply = Reply(
             send, context, route.dialect, lambda refusal: self._record(refusal, context, route, scope)
         )
         context.route, context.send_refusal = route, reply.send_refusal
         try:
-            await self._inner(scope, receive, reply.send)
+            await self._inner(scope, reply.watching(receive), reply.send)
         except Exception as error:
             # If the request has been refused, this is that refusal, or an error that it caused in the route.
             if context.refusal is None:
@@ -141,6 +148,7 @@ class Middleware:
                 context.refusal = malformed(reply.failure)
             reply.send_refusal()
             context.send_refusal = context.document = None
+            reply.release_tally()
             if reply.ending is not None:
                 with contextlib.suppress(OSError):
                     await reply.ending

@@ -4,10 +4,11 @@ import asyncio
 import json
 from collections.abc import Callable
 
-from starlette.types import Message, Send
+from starlette.types import Message, Receive, Send
 
 from kvguard.serving.identity.context import RequestContext
 from kvguard.serving.refusals import Dialect, Refusal
+from kvguard.serving.tally import CLIENT_LEFT
 from kvguard.serving.text import shorten
 
 
@@ -20,7 +21,10 @@ async def respond(send: Send, status: int, headers: list[tuple[bytes, bytes]], b
 class Reply:
     """Stands between a route and the connection, as the route's ASGI `send`."""
 
-    __slots__ = ("_begun", "_context", "_dialect", "_head", "_over", "_record", "_send", "ending", "failure")
+    __slots__ = (
+        *("_begun", "_context", "_dialect", "_head", "_over", "_record", "_send"),
+        *("_status", "_tally", "ending", "failure"),
+    )
 
     def __init__(
         self, send: Send, context: RequestContext, dialect: Dialect, record: Callable[[Refusal], None]
@@ -32,6 +36,28 @@ class Reply:
         """The sending of the refusal, once it has begun."""
         self.failure: bytes | None = None
         """The body of a 500 that came before the scheduler got the request. The client gets a 400 instead."""
+        self._status = 500
+        """The status that the client was sent, or that of the refusal which ended its stream."""
+        self._tally = context.tally
+
+    def watching(self, receive: Receive) -> Receive:
+        """Note a client that leaves. One that has every token by then has been served."""
+
+        async def watch() -> Message:
+            message = await receive()
+            if message["type"] == "http.disconnect" and self._tally is not None and self._tally.unfinished:
+                self._tally.status = CLIENT_LEFT
+            return message
+
+        return receive if self._tally is None else watch
+
+    def release_tally(self) -> None:
+        """Done with the reply's last bytes, since a stream's route returns only seconds after those."""
+        if (tally := self._tally) is not None:
+            self._tally = None
+            if tally.status != CLIENT_LEFT:
+                tally.status = self._status
+            tally.release()
 
     async def send(self, message: Message) -> None:
         if self._context.refusal is not None:
@@ -45,13 +71,17 @@ class Reply:
             head, self._head = self._head, None
             self._begun, self._over = True, not message.get("more_body", False)
             if head is not None:
+                self._status = head["status"]
                 await self._send(head)
             if self.ending is None:
                 await self._send(message)
+            if self._over:
+                self.release_tally()
 
     def send_refusal(self) -> None:
         if not self._over and (refusal := self._context.refusal) is not None:
-            self._over = True
+            self._over, self._status = True, refusal.status_code
+            self.release_tally()
             self._record(refusal)
             self.ending = asyncio.ensure_future(self._refuse(refusal))
 

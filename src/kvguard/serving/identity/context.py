@@ -4,12 +4,16 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Literal
 
 from kvguard.policy import Tenant
 from kvguard.serving.bounds.prompts import PromptLimit
 from kvguard.serving.identity.routing import NO_HINTS, Hints
 from kvguard.serving.refusals import Refusal
 from kvguard.serving.routes import Route
+from kvguard.serving.tally import Tally
+
+Source = Literal["gateway", "hook", "token", "anonymous"]
 
 
 @dataclass(slots=True, repr=False)
@@ -19,7 +23,10 @@ class Principal:
     tenant: str
     user: str | None = None
     key: str | None = None
-    """The API key that vouches for the names. None if they come from an identity hook or `as_tenant`."""
+    """The API key that vouches for the names. None if they come from a token, the hook or `as_tenant`."""
+    plan: str | None = None
+    source: Source | None = None
+    """Who named the tenant. None for a tenant's own key, and for `as_tenant`."""
 
 
 @dataclass(eq=False, repr=False)
@@ -34,6 +41,10 @@ class RequestContext:
     """Kept so that a reload can tell whether it was revoked."""
     route: Route | None = None
     """None for an Engine call."""
+    principal: Principal | None = None
+    """Kept so that a reload can look it up again."""
+    tally: Tally | None = None
+    """None without a usage log."""
 
     cache_salt: str | None = None
     """The client's own, from the body. Some routes would not pass it on."""
@@ -63,12 +74,12 @@ ACTING_FOR: ContextVar[Principal | RequestContext | None] = ContextVar("kvguard_
 
 
 @contextlib.contextmanager
-def as_tenant(tenant: str, user: str | None = None) -> Iterator[None]:
+def as_tenant(tenant: str, user: str | None = None, plan: str | None = None) -> Iterator[None]:
     """Send this block's `sglang.Engine` requests as `tenant`. A stream stays with the tenant that began it.
 
     It follows the rules of `contextvars`: tasks started in the block inherit it, and threads do not.
     """
-    with acting_for(Principal(tenant, user)):
+    with acting_for(Principal(tenant, user, plan=plan)):
         yield
 
 

@@ -16,7 +16,7 @@ from kvguard.serving.refusals import Refusal, unknown_key
 logger = logging.getLogger(__name__)
 
 IdentityHook = Callable[[Headers], object]
-"""Returns a tenant, a tenant and a user, or None for a stranger. It may be a coroutine function."""
+"""Returns a tenant, (tenant, user), (tenant, user, plan), or None for a stranger. It may be async."""
 
 
 def load_identity_hook(policy: Policy) -> IdentityHook | None:
@@ -46,8 +46,10 @@ async def ask_identity_hook(hook: IdentityHook, headers: RawHeaders) -> Principa
         case None:
             return None
         case str():
-            return Principal(answer)
+            return Principal(answer, source="hook")
         case (str() as tenant, str() | None as user):
-            return Principal(tenant, user)
+            return Principal(tenant, user, source="hook")
+        case (str() as tenant, str() | None as user, str() | None as plan):
+            return Principal(tenant, user, plan=plan or None, source="hook")
     logger.warning("kvguard: the identity hook returned a %s", type(answer).__name__)
     raise Refusal("identity_hook", str(unknown_key()))

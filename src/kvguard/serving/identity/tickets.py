@@ -22,11 +22,13 @@ class Tickets:
             return self._pair(self._policy.keyring.system_namespace())
         # Under request scope each namespace is new, so none may be remembered.
         derive = self._derive if tenant.settings.scope == "request" else self._remembered
-        return derive(tenant.name, user, client_salt)
+        return derive(tenant.name, user, client_salt, tenant.plan)
 
-    def _derive(self, tenant: str, user: str | None, client_salt: str | None) -> tuple[str, str]:
+    def _derive(
+        self, tenant: str, user: str | None, client_salt: str | None, plan: str | None
+    ) -> tuple[str, str]:
         try:
-            return self._pair(self._policy.namespace(tenant, user, client_salt))
+            return self._pair(self._policy.namespace(tenant, user, client_salt, plan))
         except IdentityError as error:
             raise Refusal("bad_identity", str(error)) from None
 

@@ -37,6 +37,9 @@ class SglangSchedulers:
     async def reload(self, policy: Policy) -> None:
         await control.reload(self._manager, policy)
 
+    async def try_out(self, policy: Policy) -> None:
+        await control.reload(self._manager, policy, trial=True)
+
     async def purge(self, shares: Sequence[str]) -> Replies:
         return await control.purge(self._manager, shares)
 

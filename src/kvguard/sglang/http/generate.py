@@ -6,6 +6,7 @@ tokenizing, so none of those can hold them.
 
 import functools
 import hashlib
+import itertools
 import logging
 from collections.abc import AsyncGenerator
 from contextvars import ContextVar
@@ -15,23 +16,24 @@ from starlette.exceptions import HTTPException
 
 from kvguard.errors import type_and_place
 from kvguard.policy.keyring import utf8
-from kvguard.serving.calls import ModelCall
+from kvguard.serving.calls import ENGINE_ROUTE, ModelCall
 from kvguard.serving.identity.context import ACTING_FOR, Principal, RequestContext
 from kvguard.serving.refusals import Refusal
+from kvguard.serving.tally import Tokens
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.http.costs import Costs, check_options
 from kvguard.sglang.http.fields import name_the_field, screen
 from kvguard.sglang.http.objects import RequestInput, TokenizedInput, TokenizerManager
 from kvguard.sglang.http.placement import Placements
 from kvguard.sglang.http.ranges import Ranges, check_token_ids
-from kvguard.sglang.names import TICKET, VIOLATION
+from kvguard.sglang.names import PUBLIC_TOKENS, TICKET, VIOLATION
 
 _CALL: ContextVar["GenerateCall | None"] = ContextVar("kvguard_call", default=None)
 """Takes the call to the hooks inside `generate_request`, while SGLang tokenizes and sends the request."""
 _MISREADINGS = (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError)
 """What SGLang raises, in place of a ValueError, for fields that are each in range but do not fit together."""
-_ENGINE_ROUTE = "(engine)"
 
+_calls = itertools.count()
 _ranges = functools.cache(Ranges)
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class GenerateCall(ModelCall):
         super().__init__(manager.kvguard_tenancy, context)
         self.obj = obj
         self._manager = manager
+        self._number = next(_calls)
         self._costs = Costs()
         self._placements = Placements(manager, context)
 
@@ -94,16 +97,13 @@ class GenerateCall(ModelCall):
             self._key_ids(tokenized, client_salt)
         self._placements.place(tokenized, getattr(self.obj, "parallel_sample_num", 1))
 
-    def finish(self) -> None:
-        super().finish()
-        self._placements.give_back()
-
-    def deliver(self, output: dict[str, Any]) -> None:
-        """For each output: give it the client's own ids back, and count its tokens once it is finished."""
+    def deliver(self, output: dict[str, Any], index: int) -> None:
+        """For each output of the sequence at `index`: give it the client's ids back, and count its tokens."""
         if self.context.tenant is None:
             return
         meta = output["meta_info"]
         meta["id"] = self.handles.client_ids.get(meta["id"], meta["id"])
+        self._tally(meta, index)
         if (finish := meta.get("finish_reason")) is None:
             return
         self.count_tokens(meta.get("prompt_tokens") or 0, meta.get("cached_tokens") or 0)
@@ -111,6 +111,27 @@ class GenerateCall(ModelCall):
             finish["message"] = self.handles.restore(finish.get("message") or "")
             if self.context.route is not None and (finish.get("status_code") or 0) >= 400:
                 raise _aborted(finish["message"], finish["status_code"])
+
+    def finish(self) -> None:
+        super().finish()
+        self._placements.give_back()
+
+    def _tally(self, meta: dict[str, Any], index: int) -> None:
+        """Count what the client is told, and take out of `meta` what only the usage log is to know."""
+        public, details = 0, meta.get("cached_tokens_details")
+        if details and PUBLIC_TOKENS in details:
+            meta["cached_tokens_details"] = details = dict(details)  # a stream's outputs may share one
+            public = details.pop(PUBLIC_TOKENS)
+        if (tally := self.context.tally) is None:
+            return
+        tokens = Tokens(completion=meta.get("completion_tokens") or 0)
+        # SGLang's own API reports a prompt with each of its samples, and the others with the first alone.
+        route, samples = self.context.route, getattr(self.obj, "parallel_sample_num", 1)
+        if route is None or route.raw or index % samples == 0:
+            cached = meta.get("cached_tokens") or 0
+            tokens = Tokens(meta.get("prompt_tokens") or 0, cached, min(public, cached), tokens.completion)
+        tally.count((self._number, index), tokens)
+        tally.unfinished -= meta.get("finish_reason") is not None
 
     def explain(self, error: Exception) -> Exception:
         """Return the error to raise, with the client's own ids in its message.
@@ -130,7 +151,8 @@ class GenerateCall(ModelCall):
         if isinstance(error, Refusal):
             self.tenancy.end(self.context, error)
             if route is None:
-                self.tenancy.usage.refused(error, self.context.tenant, _ENGINE_ROUTE, None)
+                self.tenancy.usage.refused(error, self.context.tenant, ENGINE_ROUTE, None)
+        self.note_error(error)
         return error
 
     def _key_ids(self, tokenized: TokenizedInput, client_salt: str | None) -> None:
@@ -159,7 +181,8 @@ async def open_context(manager: TokenizerManager, who: Principal | RequestContex
             raise Refusal("no_key", "this request has no tenant: send it inside kvguard.as_tenant(...)")
         return manager.kvguard_tenancy.open(who)
     except Refusal as refusal:
-        manager.kvguard_tenancy.usage.refused(refusal, refusal.tenant, _ENGINE_ROUTE, None)
+        manager.kvguard_tenancy.usage.refused(refusal, refusal.tenant, ENGINE_ROUTE, None)
+        manager.kvguard_tenancy.usage.log_unserved(refusal.tenant, ENGINE_ROUTE, refusal.status_code)
         raise
 
 
@@ -203,8 +226,11 @@ async def _generate(
         while output is not None:
             if context.refusal is not None:
                 call.raise_if_ended()
-            for item in output if isinstance(output, list) else [output]:
-                call.deliver(item)
+            if isinstance(output, list):
+                for index, item in enumerate(output):
+                    call.deliver(item, index)
+            else:
+                call.deliver(output, output.get("index", 0))
             if not streams:
                 # Callers take this one output and drop the generator, so `finally` would come too late.
                 call.finish()

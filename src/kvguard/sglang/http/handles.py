@@ -41,6 +41,8 @@ async def open_session(original: Hook, manager: TokenizerManager, obj: Any, requ
         # SGLang does not use this message's `rid`, so it takes the tenant's limit to the scheduler.
         obj.rid = str(DEFAULT_MAX_SESSIONS if context.tenant is None else context.tenant.max_sessions)
         obj.http_worker_ipc = None
+        if context.tenant is not None:
+            manager.kvguard_tenancy.note_stored(context.tenant.identity)
         return None if await original(manager, obj, request) is None else client_id
     except Refusal as refusal:
         manager.kvguard_tenancy.end(context, refusal)

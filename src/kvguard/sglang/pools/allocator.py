@@ -9,7 +9,7 @@ before then, the gate fails the request that gets it.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
@@ -17,9 +17,10 @@ from torch.nn.functional import pad
 
 from kvguard.pages import Ledger, Scrubber
 from kvguard.pages.engine import Step
-from kvguard.pages.pool import DevicePool, or_zero
+from kvguard.pages.pool import DevicePool, or_zero, snapshot_of
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.pools import layouts
+from kvguard.sglang.protocols import Batch
 from kvguard.sglang.scopes import FREER, passing
 from kvguard.sglang.tree.radix_cache import GuardedRadixCache
 from kvguard_kernels.warmup import warm_ledger
@@ -149,6 +150,7 @@ class FullPool(AllocatorPool):
     """The pool whose slots the rows name. A draft model's KV and an indexer's cache lie at the same slots."""
 
     component = FULL
+    restorable = True
 
     def __init__(self, cache: GuardedRadixCache, ledger: Ledger | None, scrubber: Scrubber | None) -> None:
         outer = cache.token_to_kv_pool_allocator
@@ -161,6 +163,13 @@ class FullPool(AllocatorPool):
     def check(self, step: Step, spans: torch.Tensor | None, out: torch.Tensor) -> None:
         table = self.cache.req_to_token_pool.req_to_token
         self.ledger.check(table, step.rows, step.seq_lens, step.slots, spans, out)
+
+    def snapshot(self, step: Step) -> Callable[[], object]:
+        batch = cast(Batch | None, step.batch)
+        longest = None if batch is None else max(req.kv.kv_allocated_len for req in batch.reqs)
+        table, rows = self.cache.req_to_token_pool.req_to_token[:, :longest], step.rows.long()
+        kept, restore_slots = table.index_select(0, rows), snapshot_of(step.slots)
+        return lambda: (table.index_copy_(0, rows, kept), restore_slots())
 
     def make_room(self, pages: int) -> None:
         self.cache.make_room(pages * self.allocator.page_size)

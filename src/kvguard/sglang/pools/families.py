@@ -32,7 +32,11 @@ def check_model(ctx: kinds.Context, policy: Policy) -> list[str]:
 
 
 def obstacles(pools: Pools, launch: Launch, policy: Policy) -> list[Obstacle]:
-    found = [*_against_flags(pools, launch), *_against_policy(pools, launch, policy)]
+    found = [
+        *_against_flags(pools, launch),
+        *_against_policy(pools, launch, policy),
+        *_against_logging(launch, policy),
+    ]
     if untagged := _untagged(pools):
         why, remedy = f"kvguard cannot tag the pages of {untagged[0]}", untagged[1]
         found.insert(0, Obstacle("KV pool", f"this model's {pools.name}", why, remedy, Cause.UNCHECKED))
@@ -121,6 +125,21 @@ def _against_policy(pools: Pools, launch: Launch, policy: Policy) -> Iterator[Ob
             f"`check_bytes = true` under [guard], on {pools.name}",
             "it covers neither sliding-window pools nor Mamba states",
             "Give this server a policy without it",
+            Cause.SETTING,
+        )
+
+
+def _against_logging(launch: Launch, policy: Policy) -> Iterator[Obstacle]:
+    """These act on a fault before its verdict is read, in a way that cannot be undone."""
+    names = [name for name in _BACKENDS if launch.value(name) == BACKEND]
+    names += ["enable_hierarchical_cache"] * bool(launch.value("enable_hierarchical_cache"))
+    names += ["disaggregation_mode"] * (launch.value("disaggregation_mode") not in (None, "null"))
+    if names and policy.guard.on_violation == "log":
+        yield Obstacle(
+            "Only logging violations",
+            f'`on_violation = "log"` under [guard], with {launch.describe(names)}',
+            "fused attention and copies of KV always leave a wrong page out, which would change the answer",
+            'Use "abort" on this server',
             Cause.SETTING,
         )
 

@@ -13,6 +13,7 @@ from kvguard.cache.shares import Shares
 from kvguard.errors import KvguardError
 from kvguard.policy import Policy
 from kvguard.serving.identity.hook import load_identity_hook
+from kvguard.serving.identity.key_sets import check_key_file
 from kvguard.sglang.features.disaggregation import cast
 from kvguard.sglang.features.disaggregation.bootstrap import VARIABLE, PrefillServers
 from kvguard.sglang.flags.launch import Launch, printable
@@ -41,6 +42,11 @@ def obstacles(launch: Launch, policy: Policy) -> Iterator[Obstacle]:
     except KvguardError as error:
         remedy = "Name a function that the server's Python can import"
         yield Obstacle("Identity hook", "identity_hook in the policy", str(error), remedy, Cause.SETTING)
+    try:
+        check_key_file(policy)
+    except KvguardError as error:
+        remedy = "Put the identity provider's JWKS there"
+        yield Obstacle("Keys for tokens", "jwks_file in the policy", str(error), remedy, Cause.SETTING)
 
 
 def prefix_obstacles(server_args: Any, policy: Policy) -> Iterator[Obstacle]:

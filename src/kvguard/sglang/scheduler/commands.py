@@ -6,14 +6,11 @@ from typing import Any
 
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 
-from kvguard.errors import PolicyError
-from kvguard.policy import CacheSettings
-from kvguard.serving.fairness.quotas import Quotas
+from kvguard.policy.tenants import split_share
 from kvguard.sglang.pools import layouts
 from kvguard.sglang.protocols import Node, Req, Scheduler
 from kvguard.sglang.runtime import Runtime, runtime_of
-from kvguard.sglang.scheduler import queue
-from kvguard.sglang.scheduler.turns import turns_of
+from kvguard.sglang.scheduler import queue, reloads
 from kvguard.sglang.tree.radix_cache import GuardedRadixCache
 
 
@@ -25,7 +22,7 @@ def run(scheduler: Scheduler, command: str, **arguments: Any) -> dict[str, Any] 
 def _status(scheduler: Scheduler, runtime: Runtime) -> dict[str, Any]:
     cache, guard = runtime.cache, runtime.guard
     cached = {name: share.cached for name, share in cache.shares.resident.items()}
-    public = cached.pop(cache.pins.public.namespace.share, 0)
+    cached.pop(cache.pins.public.namespace.share, None)
     return {
         "features": runtime.in_force,
         "given_up": runtime.given_up,
@@ -35,7 +32,8 @@ def _status(scheduler: Scheduler, runtime: Runtime) -> dict[str, Any]:
         "pool_tokens": cache.shares.pool_tokens,
         "held_tokens": sum(req.kv.kv_allocated_len for req in runtime.held()),
         "free_tokens": layouts.full_allocator(cache.token_to_kv_pool_allocator).available_size(),
-        "public_tokens": public if cache.pins.ready else 0,
+        "public_tokens": 0 if cache.pins.serving is None else cache.pins.serving.pinned_tokens,
+        "public_prefixes": cache.pins.status(),
         "cached_tokens": cached,
         "pages_checked": guard.pages_checked if guard else 0,
         "violations": dict(guard.incidents.counts) if guard else {},
@@ -45,28 +43,9 @@ def _status(scheduler: Scheduler, runtime: Runtime) -> dict[str, Any]:
     }
 
 
-def _reload(
-    scheduler: Scheduler,
-    runtime: Runtime,
-    shares: dict[str, Any],
-    unlisted: dict[str, Any] | None,
-    quotas: dict[str, Any],
-) -> dict[str, Any]:
-    try:
-        runtime.cache.configure(
-            {name: CacheSettings(**settings) for name, settings in shares.items()},
-            None if unlisted is None else CacheSettings(**unlisted),
-        )
-    except PolicyError as error:
-        return {"refused": str(error)}
-    turns_of(scheduler).configure(scheduler, Quotas(**quotas))
-    for req in list(scheduler.waiting_queue):
-        queue.fit_or_refuse(scheduler, req)
-    return {}
-
-
 def _purge(scheduler: Scheduler, runtime: Runtime, shares: list[str]) -> dict[str, Any]:
     cache = runtime.cache
+    shares = _with_other_epochs(cache, shares)
     before = _remaining(cache, shares)
     reqs = _requests_of(scheduler, shares)
     for req in reqs:
@@ -87,11 +66,19 @@ def _purge_progress(scheduler: Scheduler, runtime: Runtime, shares: list[str]) -
     cache = runtime.cache
     holding = [req for req in queue.unfinished(scheduler) if req.kv.holds_kv] + runtime.held()
     running = [req for req in holding if req.kvguard.namespace.share in shares and cache.was_purged(req)]
-    progress = {"left": _remaining(cache, shares, cache.tree_core.condemned), "running": len(running)}
+    left = _remaining(cache, _with_other_epochs(cache, shares), cache.tree_core.condemned)
+    progress = {"left": left, "running": len(running)}
     progress["storage_busy"] = False
     for feature in runtime.features.values():
         progress |= feature.purge_progress(shares)
     return progress
+
+
+def _with_other_epochs(cache: GuardedRadixCache, shares: list[str]) -> list[str]:
+    """An unlisted tenant's cache of an earlier epoch is unreachable, but stays until it is evicted."""
+    names = {split_share(share)[2] for share in shares if share.startswith("unlisted/")}
+    unlisted = (share for share in cache.shares.resident if names and share.startswith("unlisted/"))
+    return list(dict.fromkeys([*shares, *(share for share in unlisted if split_share(share)[2] in names)]))
 
 
 def _remaining(cache: GuardedRadixCache, shares: list[str], among: set[Node] | None = None) -> dict[str, int]:
@@ -113,7 +100,7 @@ def _tick(scheduler: Scheduler, runtime: Runtime, now: float) -> None:
 
 _COMMANDS: dict[str, Callable[..., dict[str, Any] | None]] = {
     "status": _status,
-    "reload": _reload,
+    "reload": reloads.reload,
     "purge": _purge,
     "purge_progress": _purge_progress,
     "tick": _tick,

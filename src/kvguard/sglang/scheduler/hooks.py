@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_parallel
 from kvguard.cache.expiry import TICK_SECONDS
 from kvguard.sglang import control, steps
 from kvguard.sglang.hooks import Hook
+from kvguard.sglang.names import PUBLIC_TOKENS
 from kvguard.sglang.namespaces import enter_namespace, open_ticket
 from kvguard.sglang.protocols import Batch, Req
 from kvguard.sglang.runtime import runtime_of
@@ -88,6 +89,17 @@ def _process_batch_result(original: Hook, scheduler: Any, batch: Batch, result: 
             scheduler._pending_chunked_abort_req = req
 
 
+def _get_cached_tokens_details(original: Hook, streamer: Any, req: Req) -> dict[str, Any] | None:
+    """Add how many of the hits were public, for the usage log. The HTTP process takes it out again."""
+    details: dict[str, Any] | None = original(streamer, req)
+    if details is None or not hasattr(req, "kvguard") or not (state := req.kvguard).public_len:
+        return details
+    if state.public_hit is None:
+        state.public_hit = min(state.public_len, req.cached_tokens)
+        streamer.tree_cache.pins.count_hit(req.origin_input_ids, state.public_len)
+    return details | {PUBLIC_TOKENS: state.public_hit}
+
+
 def _on_idle(original: Hook, scheduler: Any) -> None:
     runtime = runtime_of(scheduler)
     if scheduler.is_fully_idle():
@@ -124,6 +136,7 @@ def _handle_dumper_control(original: Hook, scheduler: Any, recv_req: Any) -> Any
 
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+_STREAMER = "sglang.srt.managers.scheduler_components.output_streamer.SchedulerOutputStreamer"
 HOOKS: dict[str, Hook] = {
     f"{_SCHEDULER}.handle_generate_request": intake.handle_request,
     f"{_SCHEDULER}.handle_embedding_request": intake.handle_request,
@@ -135,5 +148,6 @@ HOOKS: dict[str, Hook] = {
     f"{_SCHEDULER}.on_idle": _on_idle,
     f"{_SCHEDULER}._poll_timeout_aborts": _poll_timeout_aborts,
     f"{_SCHEDULER}.handle_dumper_control": _handle_dumper_control,
+    f"{_STREAMER}.get_cached_tokens_details": _get_cached_tokens_details,
     **top_logprobs.HOOKS,
 }

@@ -8,7 +8,7 @@ from typing import cast
 from sglang.srt.mem_cache.common import match_kv_cache
 
 from kvguard.serving.fairness.fair_queue import CONTEXT_PER_TOKEN, Capacity, FairQueue, Job, longest_line
-from kvguard.serving.fairness.quotas import Quotas
+from kvguard.serving.fairness.quotas import Quota, Quotas
 from kvguard.sglang.protocols import Batch, Req, Scheduler
 from kvguard.sglang.runtime import runtime_of
 from kvguard.sglang.scheduler import queue, retraction
@@ -43,7 +43,7 @@ class Turns:
             self.arrived(req)
 
     def arrived(self, req: Req) -> None:
-        quota = req.kvguard.quota = self._quotas[_tenant(req)]
+        quota = req.kvguard.quota = self._quota(req)
         if _tenant(req) != self._lone or quota.max_running_tokens is not None:
             self.active, self._lone, self._next_try = True, None, 0
 
@@ -192,12 +192,15 @@ class Turns:
         for waiting in scheduler.waiting_queue:
             if not waiting.is_retracted:
                 lines.setdefault(_tenant(waiting), []).append(waiting)
-        own = (len(lines.pop(_tenant(req), ())) + 1) / self._quotas[_tenant(req)].weight
-        tenant = longest_line(((t, self._quotas[t], len(line)) for t, line in lines.items()), own)
+        own = (len(lines.pop(_tenant(req), ())) + 1) / self._quota(req).weight
+        tenant = longest_line(((t, self._quota(line[-1]), len(line)) for t, line in lines.items()), own)
         if tenant is not None:
             newest = max(lines[tenant], key=lambda req: req.kvguard.arrival)
             queue.abort(scheduler, newest, "The request queue is full.", HTTPStatus.SERVICE_UNAVAILABLE)
         return tenant is not None
+
+    def _quota(self, req: Req) -> Quota:
+        return self._quotas.on_plan(_tenant(req), req.kvguard.namespace.plan)
 
 
 def turns_of(scheduler: Scheduler) -> Turns:

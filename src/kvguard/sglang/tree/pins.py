@@ -1,10 +1,12 @@
-"""The public prefixes in the tree: computed by the server's own warm-up, then locked for good.
+"""The public prefixes in the tree: computed by the server's own warm-up, then locked until they are removed.
 
-A request gets a public length only while all public prefixes are pinned. So a tenant's request never inserts
-a public node, and whether such a node exists never depends on what a tenant has sent.
+A request gets its public length only from prefixes that are pinned. So a tenant's request never inserts a
+public node, and whether such a node exists never depends on what a tenant has sent. While changed prefixes
+are being computed, those that have not changed go on serving.
 """
 
 from array import array
+from collections import Counter
 from collections.abc import Collection
 from typing import Any, Protocol
 
@@ -23,29 +25,72 @@ class Locker(Protocol):
 class Pins:
     def __init__(self, public: PublicPrefixes, cache: Locker) -> None:
         self.public = public
+        self.serving: PublicPrefixes | None = None
+        """The part of `public` that requests may share now."""
         self.declared = bool(public.prompts)
-        self.ready = False
+        """Stays set when the last prefix is removed, since waiting requests may have a public length."""
         self.version = 0
-        """Changes whenever `ready` does."""
+        """Changes whenever `serving` does."""
         self.warming = False
         self._cache = cache
         self._locks: dict[bytes, Any] = {}
+        self._hits: Counter[bytes] = Counter()
+
+    @property
+    def ready(self) -> bool:
+        """Whether all prefixes are pinned."""
+        return self.serving is self.public
+
+    def change(self, public: PublicPrefixes) -> None:
+        """Unpin the prefixes that `public` lacks, and have its new ones warmed up."""
+        if public.prompts == self.public.prompts:  # at most the names differ
+            self.public, self.serving = public, public if self.ready else self.serving
+            return
+        wanted = {prompt.tobytes() for prompt in public.prompts}
+        for name in [name for name in self._locks if name not in wanted]:
+            self._cache.unlock(self._locks.pop(name))
+            del self._hits[name]
+        pinned = {name: prompt for name, prompt in public.named.items() if prompt.tobytes() in self._locks}
+        self.public, self.declared, self.warming = public, True, False
+        self.serving = public.with_prefixes(pinned) if self.missing() else public
+        self.version += 1
+
+    def nodes(self) -> list[int]:
+        """The nodes with which the pinned prefixes end."""
+        return [lock.node for lock in self._locks.values()]
+
+    def count_hit(self, prompt: "array[int]", public_len: int) -> None:
+        """Count a request for each prefix that it shares whole. Nearly every chat shares the first tokens."""
+        for prefix in self.public.prompts:
+            if len(prefix) - self.public.lookahead <= public_len and prompt[: len(prefix)] == prefix:
+                self._hits[prefix.tobytes()] += 1
+
+    def status(self) -> dict[str, dict[str, int]]:
+        served = self.serving.named if self.serving is not None else {}
+        return {
+            name: {
+                "tokens": max(len(prompt) - self.public.lookahead, 0),
+                "ready": bool(prompt) and name in served,
+                "hits": self._hits[prompt.tobytes()],
+            }
+            for name, prompt in self.public.named.items()
+        }
 
     def missing(self) -> "list[array[int]]":
         return [prompt for prompt in self.public.prompts if prompt.tobytes() not in self._locks]
 
     def pin(self, req: Req) -> None:
-        """Lock what a warm-up request has just inserted."""
+        """Lock what a warm-up request has just inserted, unless its prefix was removed meanwhile."""
         name = req.origin_input_ids.tobytes()
         whole = len(req.origin_input_ids) - self.public.lookahead
-        if name not in self._locks and req.kv.cache_protected_len == whole:
+        if req.origin_input_ids in self.missing() and req.kv.cache_protected_len == whole:
             self._locks[name] = self._cache.lock(req.last_node)
             if len(self._locks) == len(self.public.prompts):
-                self.ready = True
+                self.serving = self.public
                 self.version += 1
 
     def any_in(self, nodes: Collection[int]) -> bool:
-        return any(lock.node in nodes for lock in self._locks.values())
+        return any(node in nodes for node in self.nodes())
 
     def unpin(self) -> None:
         for lock in self._locks.values():
@@ -55,7 +100,7 @@ class Pins:
     def forget(self) -> None:
         """Start over, because the pins' locks are gone."""
         self._locks.clear()
-        self.ready = self.warming = False
+        self.serving, self.warming = None, False
         self.version += 1
 
     def public_len_of(self, req: Req) -> int:
@@ -73,8 +118,8 @@ class Pins:
                     req.token_type_ids,
                 )
             )
-            shares = self.ready and plain and state.namespace is not self.public.namespace
-            state.public_len = self.public.public_len(req.origin_input_ids) if shares else 0
+            serving = self.serving if plain and state.namespace is not self.public.namespace else None
+            state.public_len = 0 if serving is None else serving.public_len(req.origin_input_ids)
             state.pins_version = self.version
         return state.public_len
 

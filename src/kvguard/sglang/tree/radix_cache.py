@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from kvguard.cache.expiry import IdleClock
 from kvguard.cache.public import PublicPrefixes
-from kvguard.cache.shares import Share
+from kvguard.cache.shares import Plans, Share
 from kvguard.cache.victims import Demand
 from kvguard.errors import PolicyError
 from kvguard.pages.byte_check import ByteCheck
@@ -66,8 +66,8 @@ class GuardedRadixCache(UnifiedRadixCache):
         return super().match_prefix(params)
 
     def touch_prefix(self, key: Key) -> None:
-        if self.pins.ready and not key.extra_key:
-            key = self.pins.key(key, self.pins.public.public_len(key.token_ids))
+        if self.pins.serving is not None and not key.extra_key:
+            key = self.pins.key(key, self.pins.serving.public_len(key.token_ids))
         super().touch_prefix(key)
 
     def prefix_of(self, req: Req) -> Prefix:
@@ -84,6 +84,7 @@ class GuardedRadixCache(UnifiedRadixCache):
         if warms:
             up_to = min(up_to, len(req.origin_input_ids))
         held = req.kv.cache_protected_len
+        self.shares.follow_plan(state.namespace.share, state.namespace.plan)
         if self._entries is not None:
             self._entries.renew(req.last_node)
         # An insert frees those of the request's pages whose tokens were already cached.
@@ -99,6 +100,7 @@ class GuardedRadixCache(UnifiedRadixCache):
             self._enforce_cap(self.shares.resident.get(state.namespace.share))
         elif warms:
             self.pins.pin(req)
+            self._free_stranded()
 
     def _note_bytes(self, byte_check: ByteCheck, req: Req, held: int) -> None:
         """After a checkpoint, the path beyond `held` is new, or has replaced the request's duplicates."""
@@ -205,18 +207,45 @@ class GuardedRadixCache(UnifiedRadixCache):
         if share is not None and share.cap is not None and share.cached > share.cap:
             self.evict(EvictParams(num_tokens=Demand.of(share.cached - share.cap, only=share)))
 
-    def configure(self, listed: Mapping[str, CacheSettings], unlisted: CacheSettings | None) -> None:
-        """Take a policy's cache settings, or raise PolicyError and keep the old ones."""
-        reservations, prefixes = [s.reserved_tokens for s in listed.values()], len(self.pins.public.prompts)
+    def check_room(self, listed: Mapping[str, CacheSettings], public: PublicPrefixes) -> float:
+        """Raise PolicyError unless all this fits. Returns what a reserved token is worth in a second pool."""
+        reservations, prefixes = [s.reserved_tokens for s in listed.values()], len(public.prompts)
         if self._entries is None and len(self.components) > 1 and (prefixes or any(reservations)):
             raise PolicyError("reserved_tokens and public_prefixes cannot be kept in this model's pools")
         rate = 0 if self._entries is None else self._entries.rate_for(reservations, prefixes)
-        self.shares.configure(listed, unlisted, self.pins.public.pinned_tokens)
+        self.shares.room_beside(listed, public.pinned_tokens)
+        return rate
+
+    def change_prefixes(self, public: PublicPrefixes) -> None:
+        """Call `check_room` before, and `configure` after."""
+        self.pins.change(public)
+        self._free_stranded()
+
+    def _free_stranded(self) -> None:
+        """Condemn the reserved entries that continue a removed prefix.
+
+        Nobody can match them, yet no eviction would take them, or the unpinned nodes above them. Other
+        entries stay until they are evicted, so that a prefix which comes back finds them.
+        """
+        core, public = self.tree_core, self.shares.resident.get(self.pins.public.namespace.share)
+        if public is None or not self.pins.ready:
+            return
+        pinned = {node for end in self.pins.nodes() for node in core.path(end)}
+        for node in _by_id(public.nodes - pinned):
+            for child in _by_id(node.children.values()):
+                if core.origins[child.id].share.reserved:
+                    core.condemn(child)
+
+    def configure(
+        self, listed: Mapping[str, CacheSettings], unlisted: CacheSettings | None, plans: Plans | None = None
+    ) -> None:
+        """Take a policy's cache settings, or raise PolicyError and keep the old ones."""
+        rate = self.check_room(listed, self.pins.public)
+        gone = self.shares.configure(listed, unlisted, self.pins.public.pinned_tokens, plans)
         self.tree_core.recount()
         if self._entries is not None:
             self._entries.configure(rate)
-        kept = self.pins.public.namespace.share
-        self._erase([n for n in self.shares.resident if n != kept and self.shares.settings(n) is None])
+        self._erase([name for name in gone if name != self.pins.public.namespace.share])
         for share in list(self.shares.resident.values()):
             self._enforce_cap(share)
 

@@ -141,7 +141,7 @@ class GuardedTreeCore(UnifiedTreeCore):
 
     def record(self, node: Node, namespace: Namespace, serial: int) -> Share:
         """Set a node's origin."""
-        share = self.shares.open(namespace.share)
+        share = self.shares.open(namespace.share, namespace.plan)
         share.nodes.add(node)
         self.origins[node.id] = Origin(namespace, serial, share, time.time())
         return share

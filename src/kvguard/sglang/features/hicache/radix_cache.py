@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 
 from kvguard.cache.public import PublicPrefixes
-from kvguard.cache.shares import Share
+from kvguard.cache.shares import Plans, Share
 from kvguard.errors import UnguardedError
 from kvguard.pages.copies import Check
 from kvguard.pages.engine import Entry
@@ -46,8 +46,10 @@ class TieredRadixCache(GuardedRadixCache):
         self._unconfirmed.clear()
         super().reset()
 
-    def configure(self, listed: Mapping[str, CacheSettings], unlisted: CacheSettings | None) -> None:
-        super().configure(listed, unlisted)
+    def configure(
+        self, listed: Mapping[str, CacheSettings], unlisted: CacheSettings | None, plans: Plans | None = None
+    ) -> None:
+        super().configure(listed, unlisted, plans)
         if (storage := self.tree_core.tiers.storage) is not None:
             storage.eraser.configure(listed, unlisted)
 
@@ -151,7 +153,8 @@ class TieredRadixCache(GuardedRadixCache):
     def _store(self, node: Node) -> None:
         storage, origin = self.tree_core.tiers.storage, self.tree_core.origins[node.id]
         # Public prefixes have no settings, and are never loaded from storage.
-        if storage is not None and (settings := self.shares.settings(origin.share.name)) is not None:
+        settings = self.shares.settings(origin.share.name, origin.share.plan)
+        if storage is not None and settings is not None:
             with storage.serving(origin.share.name, settings.idle_ttl, origin.since):
                 super().write_backup_storage(node.id)
 
@@ -182,7 +185,7 @@ class TieredRadixCache(GuardedRadixCache):
             raise UnguardedError("a storage prefetch did not come from a request that is being queued")
         public_len, matched = req.kvguard.public_len, len(matched_prefix_tokens)
         storage, share = self.tree_core.tiers.storage, req.kvguard.namespace.share
-        settings = self.shares.settings(share)
+        settings = self.shares.settings(share, req.kvguard.namespace.plan)
         # Only the warm-up makes public nodes.
         if storage is None or settings is None or matched < public_len or not self._may_keep(req):
             return None

@@ -6,6 +6,7 @@ tokens that the checkpoint covers.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -15,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from kvguard.pages.claims import claim_of
 from kvguard.pages.engine import Entry, Step
 from kvguard.pages.ledger import Run
-from kvguard.pages.pool import or_zero
+from kvguard.pages.pool import or_zero, snapshot_of
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.pools import layouts
 from kvguard.sglang.pools.allocator import AllocatorPool
@@ -36,6 +37,7 @@ SGLang may copy into it before the next gate, so it counts as neither holder's, 
 class StatePool(AllocatorPool):
     name = "the Mamba state pool"
     component = ComponentType.MAMBA
+    restorable = True
 
     def __init__(self, runtime: Runtime) -> None:
         cache = runtime.cache
@@ -94,6 +96,11 @@ class StatePool(AllocatorPool):
         if saving is not None and batch.forward_mode.is_mixed():  # its decoding requests save nothing
             saving = saving[: len(batch.reqs) - len(batch.decoding_reqs or ())]
         kernel(self.ledger.tags, self._full.ledger.claims, table, step.rows, saving, admissions, out)
+
+    def snapshot(self, step: Step) -> Callable[[], object]:
+        batch, table = cast(Batch, step.batch), self.cache.req_to_token_pool.req_index_to_mamba_index_mapping
+        copies = batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices
+        return snapshot_of(table, batch.mamba_track_indices, batch.mamba_clear_indices, *copies)
 
     def bind_for_saving(self, req: Req, slot: torch.Tensor) -> None:
         """Tag a slot into which a request will save a checkpoint, if its running state is still its own.

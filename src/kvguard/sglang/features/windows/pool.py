@@ -4,6 +4,7 @@ A window page carries the same tag as the full page that maps to it. The gate ha
 page, so if the two tags are equal, the mapping is right.
 """
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -13,7 +14,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYP
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
 from kvguard.pages.engine import Step
-from kvguard.pages.pool import or_zero
+from kvguard.pages.pool import or_zero, snapshot_of
 from kvguard.sglang.pools import layouts
 from kvguard.sglang.pools.allocator import AllocatorPool
 from kvguard.sglang.protocols import Batch
@@ -30,6 +31,7 @@ from kvguard_kernels.windows import check_windows
 class WindowPool(AllocatorPool):
     name = "the sliding-window pool"
     component = ComponentType.SWA
+    restorable = True
 
     def __init__(self, runtime: Runtime) -> None:
         outer = runtime.cache.token_to_kv_pool_allocator
@@ -64,6 +66,9 @@ class WindowPool(AllocatorPool):
             queries = self.ledger.upload([req.seqlen - 1 for req in batch.reqs])
         size = self.ledger.page_size
         kernel(*tags, self._mapping, table, step.rows, step.seq_lens, spans, window, size, out, queries)
+
+    def snapshot(self, step: Step) -> Callable[[], object]:
+        return snapshot_of(self._mapping)
 
     def make_room(self, pages: int) -> None:
         outer = self.cache.token_to_kv_pool_allocator
