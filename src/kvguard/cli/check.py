@@ -14,8 +14,9 @@ from typer.core import TyperCommand
 from kvguard.cli import preflight
 from kvguard.cli.options import DEFAULT_POLICY, POLICY_VARIABLE, AsJson
 from kvguard.cli.output import print_json, print_table, remark
+from kvguard.cli.review import review
 from kvguard.cli.tenant import tenant_rows
-from kvguard.policy import Policy
+from kvguard.policy import Policy, Tenant
 from kvguard.policy.reading import SECRET_VARIABLE
 
 _FLAGS = "kvguard.flags"
@@ -57,10 +58,12 @@ def check(
     if as_json:
         print_json(summary | {"tenants": tenants})
     else:
+        summary |= {f"plans.{name}": plan for name, plan in summary.pop("plans").items()}
         print_table([{"setting": name, "value": _flatten(value)} for name, value in summary.items()])
         print()
         print_table(tenants)
     warn(policy)
+    review(policy)
 
 
 def warn(policy: Policy) -> None:
@@ -77,16 +80,35 @@ def _summary(policy: Policy) -> dict[str, Any]:
         "valid_keys": {role: roles[role] for role in ("tenant", "gateway", "admin", "metrics", "router")},
         "unlisted_tenants": "refuse" if unlisted is None else dataclasses.asdict(unlisted),
         "identity_hook": policy.identity_hook,
+        "gateway": policy.gateway.model_dump(exclude={"keys", "identity_hook"}),
+        "jwt": policy.jwt and policy.jwt.model_dump(),
+        "plans": {name: _plan_row(plan) for name, plan in policy.roster.plans.items()},
+        "anonymous_tenant": policy.anonymous_tenant,
         "public_prefixes": [prefix.name for prefix in policy.public_prefixes],
         "guard": policy.guard.model_dump(),
         "limits": dict(policy.limits),
         "event_log": str(policy.event_log or "standard error"),
+        "usage_log": policy.usage_log and str(policy.usage_log),
+    }
+
+
+def _plan_row(plan: Tenant) -> dict[str, Any]:
+    return {
+        **dataclasses.asdict(plan.settings),
+        **{
+            name: getattr(plan, name)
+            for name in ("max_running_requests", "max_running_tokens", "max_sessions")
+        },
+        "weight": plan.weight,
+        "lora_adapters": sorted(plan.lora_adapters),
     }
 
 
 def _flatten(value: object) -> object:
     if isinstance(value, dict):
-        return " ".join(f"{name}={_flatten(part)}" for name, part in value.items() if part is not None)
+        return " ".join(f"{name}={_flatten(part)}" for name, part in value.items() if part not in (None, []))
+    if isinstance(value, list):
+        return ",".join(value) or None
     if isinstance(value, tuple):
         return ",".join(value) or "inline"
     if isinstance(value, bool):
@@ -100,6 +122,7 @@ def _warnings(policy: Policy) -> Iterator[str]:
     now = time.time()
     if expired := sum(expires <= now for _, expires in policy.keys.values()):
         yield f"expired keys: {expired}; `kvguard key list` shows them"
+    yield from policy.concessions()
     if not policy.guard.check_pages:
         yield "check_pages = false: a request that points at another tenant's pages goes unnoticed"
     if not policy.guard.scrub:

@@ -11,11 +11,11 @@ import typer
 
 from kvguard.cli.options import DEFAULT_POLICY, AsJson, PolicyPath
 from kvguard.cli.output import print_json, print_table, remark
-from kvguard.cli.tenant import warn_of_mistakes
+from kvguard.cli.review import review_edit
 from kvguard.policy import Caller, edits, key_digest
 from kvguard.policy.draft import read_document
-from kvguard.policy.keys import Role, index_keys
-from kvguard.policy.values import read_duration, read_moment
+from kvguard.policy.keys import Role, index_keys, key_id
+from kvguard.policy.values import compose, read_duration, read_moment
 
 app = typer.Typer(no_args_is_help=True, help="Add, list and revoke API keys.")
 
@@ -31,6 +31,7 @@ def add(
     router: Annotated[bool, typer.Option("--router", help="A key for a router's probes.")] = False,
     expires: Annotated[str | None, typer.Option(help=f"When it stops working: {_WHEN}.")] = None,
     policy: PolicyPath = DEFAULT_POLICY,
+    as_json: AsJson = False,
 ) -> None:
     """Add a key beside the present ones, and print it once."""
     wanted: dict[Role, bool] = {
@@ -43,11 +44,16 @@ def add(
     roles = [role for role, chosen in wanted.items() if chosen]
     if len(roles) != 1:
         raise typer.BadParameter("give a tenant, or one of --admin, --metrics, --gateway and --router")
-    key = edits.add_key(policy, Caller(roles[0], tenant), _future(expires, "--expires"))
-    remark(
-        f"Added the key with id {_key_id(key_digest(key))}. Store it now: the policy holds only its digest."
-    )
-    print(key)
+    until = _future(expires, "--expires")
+    key = edits.add_key(policy, Caller(roles[0], tenant), until)
+    id = key_id(key_digest(key))
+    remark(f"Added the key with id {id}. Store it now: the policy holds only its digest.")
+    if as_json:
+        holder = {"role": roles[0], "tenant": tenant and compose(tenant)}
+        print_json({"id": id, **holder, "expires": until and _timestamp(until), "key": key})
+    else:
+        print(key)
+    review_edit(policy)
 
 
 @app.command("list")
@@ -55,7 +61,7 @@ def list_keys(policy: PolicyPath = DEFAULT_POLICY, as_json: AsJson = False) -> N
     """List each key's id, holder and expiry."""
     rows = [
         {
-            "id": _key_id(digest),
+            "id": key_id(digest),
             "role": caller.role,
             "tenant": caller.tenant,
             "expires": None if expires == math.inf else _timestamp(expires),
@@ -83,13 +89,9 @@ def revoke(
         raise typer.BadParameter("give an id from `kvguard key list`, or - and the key on standard input")
     at = _future(after, "--after")
     caller, mistakes = edits.revoke(policy, digest, at)
-    key = f"key {_key_id(digest)} ({caller.tenant or caller.role})"
+    key = f"key {key_id(digest)} ({caller.tenant or caller.role})"
     remark(f"Revoked {key}." if at is None else f"The {key} expires by {_timestamp(at)}.")
-    warn_of_mistakes(policy, mistakes)
-
-
-def _key_id(digest: str) -> str:
-    return digest.removeprefix("sha256:")[:12]
+    review_edit(policy, mistakes)
 
 
 def _timestamp(moment: float) -> str:

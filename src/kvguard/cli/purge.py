@@ -44,6 +44,8 @@ def purge(
         remark(f"error: {server['url']} did not confirm the purge: {server['error']}")
     if failed:
         raise typer.Exit(1)
+    if all(server["answer"].get("held") is False for server in servers):
+        remark(f"warning: nothing was held under the name {name} on any of these servers")
 
 
 def _base(text: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import functools
 import os
+import re
 import secrets
 import stat
 import tempfile
@@ -32,6 +33,7 @@ from kvguard.policy.schema import Document
 from kvguard.policy.tenants import Roster
 from kvguard.policy.values import compose
 
+_SCRATCH = re.compile(r"\.kvguard-[a-z0-9_]{8}")
 _REMOVED = secrets.token_hex(16)
 _UNEDITABLE = "this change cannot be made safely in the way the file is laid out; make it by hand"
 
@@ -163,6 +165,22 @@ def _locked(path: Path) -> Iterator[Path]:
 
 
 def _replace(target: Path, content: bytes) -> None:
+    folder = os.open(target.parent, os.O_RDONLY)
+    try:
+        # Every editor holds the folder's lock while it has a scratch file, so any that is there now was
+        # left by one that was killed. On a file system that cannot lock a folder, they stay.
+        with contextlib.suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            for name in filter(_SCRATCH.fullmatch, os.listdir(folder)):
+                if name != target.name:
+                    os.unlink(name, dir_fd=folder)
+        _write_beside(target, content)
+        os.fsync(folder)  # A revocation must not be undone by a power cut.
+    finally:
+        os.close(folder)
+
+
+def _write_beside(target: Path, content: bytes) -> None:
     status = target.stat()
     descriptor, scratch = tempfile.mkstemp(dir=target.parent, prefix=".kvguard-")
     try:
@@ -178,12 +196,6 @@ def _replace(target: Path, content: bytes) -> None:
         os.replace(scratch, target)
     finally:
         Path(scratch).unlink(missing_ok=True)
-    # A revocation must not be undone by a power cut.
-    folder = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
 
 
 def _hollow(parent: Any, entry: str | int) -> None:

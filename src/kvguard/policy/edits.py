@@ -13,45 +13,117 @@ from kvguard.policy.draft import Draft, editing
 from kvguard.policy.files import generate_id
 from kvguard.policy.keys import Caller, generate_key, key_digest, key_path
 from kvguard.policy.salvage import digests_in
-from kvguard.policy.schema import Key
-from kvguard.policy.values import SettingError, compose, read_name
+from kvguard.policy.schema import Key, TenantTable
+from kvguard.policy.tenants import admits_unlisted
+from kvguard.policy.values import SettingError, compose, fold, read_name
 
 
 def add_tenant(path: Path, name: str, settings: dict[str, Any]) -> str:
-    """Returns the tenant's first key. A group that `settings` names is created if it is new."""
+    """Returns the tenant's first key. A group that `settings` names is created if it is new.
+
+    An external tenant gets no id, and so keeps the cache that it had while it was unlisted. Unless `settings`
+    says otherwise, a tenant is external where only a gateway names unlisted ones and may name this one too.
+    """
     key = generate_key()
     with editing(path) as draft:
         name = read_name(name)
         if name in draft.document.tenants:
             raise SettingError(("tenants", name), "already exists")
-        if "group" in settings and (group := read_name(settings["group"])) not in draft.document.groups:
-            draft.add_table(("groups", group), {"id": generate_id()})
+        gateway, jwt = draft.document.gateway, draft.document.jwt
+        one_namer = jwt is None and (gateway.unlisted_tenants, gateway.listed_tenants) == ("defaults", "any")
+        identity = {"external": True} if settings.get("external", one_namer) else {"id": generate_id()}
+        _add_group(draft, settings)
         # The keys are required and come last, so a copy that is cut short inside the table does not load.
-        draft.add_table(("tenants", name), {"id": generate_id(), **settings, "keys": [key_digest(key)]})
+        draft.add_table(("tenants", name), {**identity, **settings, "keys": [key_digest(key)]})
     return key
 
 
+def set_tenant(path: Path, name: str, settings: dict[str, Any], unset: Collection[str] = ()) -> TenantTable:
+    """Writes `settings` and deletes `unset`. Lists an unlisted tenant. Returns the table as it was before."""
+    with editing(path) as draft:
+        document = draft.document
+        name = _listed_if_need_be(draft, name)
+        before = document.tenants.get(name) or TenantTable(keys=[], external=True)
+        if unknown := sorted(set(unset) - (TenantTable.model_fields.keys() - {"keys"})):
+            raise SettingError(("tenants", name, unknown[0]), "is no setting that can be unset")
+        if both := sorted(settings.keys() & set(unset)):
+            raise SettingError(("tenants", name, both[0]), "cannot be both set and unset")
+        external = settings.get("external", before.external and "external" not in unset)
+        if external != before.external and before.id is None:
+            # Without an id, `external` decides which cache it has. It keeps its own, or starts a new one.
+            settings = {"id": name if external else generate_id(), **settings}
+        group = (
+            compose(settings["group"]) if "group" in settings else None if "group" in unset else before.group
+        )
+        if group != before.group:
+            _raise_epoch(draft, before.group)
+        _add_group(draft, settings)
+
+        def write(table: Any) -> None:
+            table.update(settings)
+            for setting in filter(table.__contains__, unset):
+                del table[setting]
+
+        draft.change(("tenants", name), write)
+        # A server would take a line that is gone for one that is yet to be written.
+        draft.marks_end |= bool(unset) or "group" in settings
+    return before
+
+
 def set_suspended(path: Path, name: str, suspended: bool) -> str | None:
-    """A suspension is written even if the file has other mistakes. Returns their description, if any."""
+    """A suspension is written even if the file has other mistakes. Returns their description, if any.
+
+    To be suspended, an unlisted tenant is listed.
+    """
     with editing(path, despite_mistakes=suspended) as draft:
-        tenants = _tenant_tables(draft)
-        name = _listed(tenants, name)
-        if tenants[name].get("suspended") is not suspended:
+        name = _listed_if_need_be(draft, name) if suspended else _listed(_tenant_tables(draft), name)
+        if _tenant_tables(draft)[name].get("suspended") is not suspended:
             draft.change(("tenants", name), lambda table: table.update(suspended=suspended))
     return draft.mistakes
 
 
-def remove_tenant(path: Path, name: str) -> str | None:
-    """Returns the tenant's group, if any. Its epoch is raised: its cache holds what the tenant sent."""
+def remove_tenant(path: Path, name: str, bar: bool = False) -> str | None:
+    """Returns the tenant's group, if any. With `bar`, a table with only a suspension takes its place."""
     with editing(path) as draft:
-        name = _listed(draft.document.tenants, name)
-        if (group := draft.document.tenants[name].group) is not None:
-            epoch = draft.document.groups[group].epoch + 1
-            draft.change(("groups", group), lambda table: table.update(epoch=epoch))
+        document = draft.document
+        name = _listed_if_need_be(draft, name) if bar else _listed(document.tenants, name)
+        group = document.tenants[name].group if name in document.tenants else None
+        _raise_epoch(draft, group)
         # The name will be served as an unlisted tenant. The end line tells a server that this is meant.
-        draft.marks_end |= draft.document.gateway.unlisted_tenants != "refuse"
+        draft.marks_end |= bar or admits_unlisted(document)
         draft.remove_table(("tenants", name))
+        if bar:
+            draft.add_table(("tenants", name), {"external": True, "suspended": True, "keys": []})
     return group
+
+
+def _add_group(draft: Draft, settings: dict[str, Any]) -> None:
+    if "group" in settings and (group := read_name(settings["group"])) not in draft.document.groups:
+        draft.add_table(("groups", group), {"id": generate_id()})
+
+
+def _raise_epoch(draft: Draft, group: str | None) -> None:
+    """For a group that a member leaves, since its cache holds what that member sent."""
+    if group is not None:
+        epoch = draft.document.groups[group].epoch + 1
+        draft.change(("groups", group), lambda table: table.update(epoch=epoch))
+
+
+def _listed_if_need_be(draft: Draft, name: str) -> str:
+    """List a name that is served as an unlisted tenant, in a way that changes nothing for it.
+
+    Read from the plain tables, which need not be a valid policy.
+    """
+    tenants, (gateway, groups) = _tenant_tables(draft), map(draft.tables.get, ("gateway", "groups"))
+    by_gateway = isinstance(gateway, dict) and gateway.get("unlisted_tenants") == "defaults"
+    if compose(name) in tenants or not (by_gateway or "jwt" in draft.tables):
+        return _listed(tenants, name)
+    name = read_name(name)
+    for other in (*tenants, *(groups if isinstance(groups, dict) else ())):
+        if fold(other) == fold(name):
+            raise SettingError(("tenants", name), f"no such tenant, and the name is too like that of {other}")
+    draft.add_table(("tenants", name), {"external": True, "keys": []})
+    return name
 
 
 def add_key(path: Path, caller: Caller, expires: float | None = None) -> str:
