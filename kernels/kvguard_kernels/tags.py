@@ -33,7 +33,7 @@ class Kind(enum.IntEnum):
     SEAL = 7  # the adopted pages are not the ones that the tree was given
     STRAY_FREE = 8  # a page was freed that is already free, or by someone who no longer has it
     WINDOW = 9  # the sliding-window page that a slot maps to is not that slot's
-    STATE = 10  # a Mamba state is not the request's, or not the checkpoint that it matched
+    STATE = 10  # a Mamba or compressor state is not the request's, or not the checkpoint that it matched
     BYTES = 11  # a cached page's bytes are not those that it had when it entered the cache
 
 

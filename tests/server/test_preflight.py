@@ -29,6 +29,7 @@ from kvguard.testing import StartError, serve, tiny_model
 
 BENCH = runpy.run_path(str(Path(__file__).parents[2] / "bench/recipes.py"))
 CONFIGS = BENCH["STAND_INS"]
+SHORT_WINDOW = """--json-model-override-args '{"sliding_window": 64}'"""
 UNCHECKED = "\n[guard]\ncheck_pages = false\n"
 PUBLIC = '\n[[public_prefixes]]\nname = "p"\ntoken_ids = [1, 2, {}]\n'
 SECRET = "hunter2"
@@ -71,8 +72,9 @@ def named(report):
         ("swa", "", "MHA or GQA with sliding windows", Level.GUARDED),
         ("swa", "--disable-hybrid-swa-memory", "MHA or GQA", Level.GUARDED),
         ("mamba", "", "MHA or GQA with Mamba states", Level.GUARDED),
-        ("dsv4", "", "compressed attention, as in DeepSeek V4", Level.NAMESPACES_ONLY),
-        ("minimax_sparse", "", "MiniMax's sparse attention", Level.NAMESPACES_ONLY),
+        ("dsv4", "", "DeepSeek V4's compressed attention with sliding windows", Level.GUARDED),
+        ("dsv4", SHORT_WINDOW, "compressed attention with another kind of window", Level.NAMESPACES_ONLY),
+        ("minimax_sparse", "", "MiniMax's sparse attention", Level.GUARDED),
     ],
 )
 def test_the_configuration_tells_the_pool_and_the_level(judge, model, line, pool, level):
@@ -100,6 +102,11 @@ def test_a_cast_that_cannot_work_is_named(judge, monkeypatch, name, line, object
     monkeypatch.setenv("KVGUARD_DECODE_KV_CACHE_DTYPE", name)
     found = judge(f"--disaggregation-mode {line}", "mla", PUBLIC.format(7)).obstacles
     assert [objection in str(obstacle) for obstacle in found] == [True] * bool(objection), found
+
+
+@pytest.mark.parametrize("model", ["dsv4", "minimax_sparse"])
+def test_a_pool_whose_copies_are_not_followed_cannot_have_hicache(judge, model):
+    assert named(judge("--enable-hierarchical-cache", model)) == ["HiCache or disaggregation on this model"]
 
 
 def test_every_argument_that_the_rules_read_is_sglangs():
@@ -274,7 +281,7 @@ def test_the_benchmark_counts_each_commands_level(tmp_path):
     policy = Policy.load(make_policy(tmp_path, {"acme": ""}).path)
     recipes = [
         ("mla", "--tp $(PARALLELISM_SIZE) --nnodes $(LWS_GROUP_SIZE) --disaggregation-mode decode", {}),
-        ("dsv4", "", {}),
+        ("dsv4", '--json-model-override-args {"sliding_window":64}', {}),
         ("mha", "", {"SGLANG_LOG_REQUEST_HEADERS": "authorization"}),
         ("mha", "--cuda-graph-max-bs 8", {}),
     ]

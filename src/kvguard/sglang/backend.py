@@ -25,10 +25,11 @@ from kvguard.pages.recovery import Healer
 from kvguard.policy import Policy, PublicPrefix
 from kvguard.sglang import versions
 from kvguard.sglang.features import hicache, kv_events, states, windows
+from kvguard.sglang.features.compression import CompressedPool
 from kvguard.sglang.flags import features
 from kvguard.sglang.flags.launch import Launch
 from kvguard.sglang.flags.obstacle import in_the_way
-from kvguard.sglang.pools import families, kinds, layouts
+from kvguard.sglang.pools import compressed, families, kinds, layouts
 from kvguard.sglang.pools.allocator import FullPool
 from kvguard.sglang.runtime import Runtime
 from kvguard.sglang.tree import warmup
@@ -140,7 +141,8 @@ def assemble(
     cache: GuardedRadixCache = build(params, functools.partial(cache_class, public=public, guard=guard))
     healer = None if guard is None else Healer(guard, TreeView(cache))
     runtime = Runtime(policy, cache, ranks, guard, healer, scrubber, forward_stream)
-    runtime.add_pool(FullPool(cache, ledger, scrubber))
+    first = CompressedPool if compressed.is_compressed(params.token_to_kv_pool_allocator) else FullPool
+    runtime.add_pool(first(cache, ledger, scrubber))
     for feature in _POOLS:
         feature.install(runtime)
     params.token_to_kv_pool_allocator.kvguard_runtime = runtime

@@ -331,6 +331,7 @@ _POOLS = (
         overrides="alloc alloc_extend alloc_decode free free_page_ids free_group_end clear",
         assigns="free_pages",
     ),
+    Owner("mem_cache.memory_pool:ReqToTokenPool", overrides="free_rows"),
     Owner("mem_cache.memory_pool:MambaPool", reads="_slot_siblings"),
 )
 

@@ -1,10 +1,13 @@
 """Counting a pool's pages from SGLang's own structures, so that the count is independent of the ledger."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+
+from kvguard.testing.buffers import has_parts, parts
 
 
 def census(
@@ -24,10 +27,18 @@ def census(
     cached = tree_cache.tree_core.all_values_flatten().long()[::size] // size
     used = torch.cat([cached, *(slots[::size].long() // size for slots in held_slots)])
     free = allocator.get_all_free_pages()
-    counts = [_count(free, used, _pages(allocator, getattr(pool, "full_kv_pool", pool), *draft_pools), pads)]
+    own = defaultdict(list)
+    for index, buffer in parts(outer, *draft_pools) if has_parts(outer.get_kvcache()) else ():
+        own[index].append(buffer)
+    pages = own["page"] or _pages(allocator, getattr(pool, "full_kv_pool", pool), *draft_pools)
+    counts = [_count(free, used, pages, pads)]
+    if own["row"]:
+        counts.append(
+            _count(free.new_tensor(tree_cache.req_to_token_pool.free_slots), free[:0], own["row"], pads)
+        )
     if (windows := getattr(outer, "swa_attn_allocator", allocator)) is not allocator:
         mapped = outer.full_to_swa_index_mapping[_slots(tree_cache, ComponentType.SWA, ComponentType.FULL)]
-        pages = _pages(windows, windows.get_kvcache())
+        pages = own["window page"] or _pages(windows, windows.get_kvcache())
         counts.append(_count(windows.get_all_free_pages(), mapped[::size] // size, pages, pads))
     if hasattr(pool, "mamba_pool"):
         state, slots = (

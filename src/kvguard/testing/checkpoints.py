@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 Weights = dict[str, torch.Tensor]
 
 _IMAGE_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+_CHAT_MARKS = ("begin▁of▁sentence", "end▁of▁sentence", "User", "Assistant")
+_BAR = "\N{FULLWIDTH VERTICAL LINE}"
 _AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 """Where AWQ keeps each of eight neighbouring columns in an int32."""
 
@@ -75,6 +77,32 @@ def with_nextn_layer(weights: Weights, config: Any) -> Weights:
         f"{layer}.hnorm.weight": torch.ones(width),
         f"{layer}.shared_head.norm.weight": torch.zeros(width),
     }
+
+
+def as_minimax(weights: Weights, config: Any) -> Weights:
+    """Give a Llama the norms and the index projections of MiniMax M3."""
+    sparse, seeded = config["sparse_attention_config"], torch.Generator().manual_seed(0)
+    width, hidden = sparse["sparse_index_dim"], config["hidden_size"]  # of the one index head
+    added = {}
+    for layer, is_sparse in enumerate(sparse["sparse_attention_freq"]):
+        stem = f"model.layers.{layer}.self_attn"
+        added |= {f"{stem}.{name}_norm.weight": torch.ones(config["head_dim"]) for name in "qk"}
+        if is_sparse:
+            added |= {f"{stem}.index_{name}_norm.weight": torch.ones(width) for name in "qk"}
+            for name in "qk" if sparse["sparse_disable_index_value"][layer] else "qkvo":
+                weight = torch.randn(width, hidden, generator=seeded) * config["initializer_range"]
+                added[f"{stem}.index_{name}_proj.weight"] = weight.T if name == "o" else weight
+    return weights | added
+
+
+def add_deepseek_chat_tokens(folder: Path) -> None:
+    """SGLang renders DeepSeek V4's chats itself, and does not start without these."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    marks = [f"<{_BAR}{mark}{_BAR}>" for mark in _CHAT_MARKS]
+    tokenizer.add_tokens([*marks, f"{_BAR}DSML{_BAR}", "<think>", "</think>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
 
 
 def add_image_processor(folder: Path) -> None:

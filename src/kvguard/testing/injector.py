@@ -14,7 +14,7 @@ from kvguard.serving.fairness.fair_queue import keeping_order
 from kvguard.sglang.hooks import Hook, attach
 from kvguard.sglang.scheduler import fairness
 from kvguard.sglang.versions import IS_1_0
-from kvguard.testing import host_faults, hybrid_faults
+from kvguard.testing import buffers, host_faults, hybrid_faults
 from kvguard.testing.census import census
 from kvguard.testing.faults import Fault
 from kvguard.testing.transfer_injector import TransferInjector
@@ -216,6 +216,10 @@ class _Injector:
             case "kv_indices":
                 self._corrupt_kv_indices(index, at, int(other[at]))
                 page = int(other[at]) // size
+            case "wiped_buffer":
+                buffers.wipe(self._allocator, fault.value, req.kv.req_pool_idx, row[:length].long())
+            case "foreign_row":
+                batch.req_pool_indices[index] = self._other_row
             case "foreign_window" | "window_index" | "window_freed":
                 page = hybrid_faults.strike_window(fault, self._allocator, int(row[at]), other)
             case _:

@@ -104,6 +104,47 @@ _FAMILIES |= {
         "draft_vocab_size": 64,
         "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0]},
     },
+    "minimax": _FAMILIES["gqa"]
+    | {
+        "num_hidden_layers": 3,
+        "tie_word_embeddings": False,
+        "served_as": {
+            "model_type": "minimax_m2",
+            "architectures": ["MiniMaxM3SparseForCausalLM"],
+            "moe_layer_freq": [0, 0, 0],
+            "dense_intermediate_size": 256,
+            "qk_norm_type": "per_head",
+            "sparse_attention_config": {
+                "sparse_attention_freq": [0, 1, 1],
+                "sparse_disable_index_value": [0, 0, 1],
+                "sparse_num_index_heads": 1,
+                "sparse_index_dim": 64,
+                "sparse_block_size": 16,
+                "sparse_topk_blocks": 3,
+                "sparse_init_block": 0,
+                "sparse_local_block": 1,
+            },
+        },
+    },
+    "deepseek_v4": _FAMILIES["gqa"]
+    | {
+        "vocab_size": 49216,
+        "tie_word_embeddings": False,
+        "served_as": {
+            "model_type": "deepseek_v4",
+            "architectures": ["DeepseekV4ForCausalLM"],
+            "compress_ratios": [128, 4],
+            "head_dim": 512,
+            "index_head_dim": 128,
+            "index_topk": 8,
+            "sliding_window": 128,
+            "num_nextn_predict_layers": 1,
+            "dspark_block_size": 2,
+            "dspark_markov_rank": 4,
+            "dspark_noise_token_id": 0,
+            "dspark_target_layer_ids": [1],
+        },
+    },
     "vision": {
         "model_type": "qwen2_vl",
         "vocab_size": 49216,
@@ -125,7 +166,7 @@ _FAMILIES |= {
     },
 }
 
-_CONVERTED = ("quantization_config", "architectures")
+_CONVERTED = ("quantization_config", "architectures", "served_as")
 """Settings that transformers does not build: the saved model is converted."""
 
 
@@ -145,13 +186,13 @@ def real_model() -> Path:
 
 
 def tiny_model(family: str = "gqa", **config: Any) -> Path:
-    """Return the folder of a seeded two-layer model with SmolLM2's tokenizer, building it once.
+    """Return the folder of a small seeded model with SmolLM2's tokenizer, building it once.
 
     `family` is "gqa" (Llama), "mla" (DeepSeek V3), "moe" ("mla" with experts), "sparse" (GLM 5, with a
     NEXTN draft that always proposes token 0), "sliding_window" (Mellum),
     "mamba" (Falcon-H1), "vision" (Qwen2-VL), "int4" ("gqa" in AWQ's format), "eagle_draft" (an EAGLE draft
     for "gqa") or "eagle3_draft" (an EAGLE3 draft that always proposes token 100). `config` overrides its
-    Hugging Face configuration.
+    Hugging Face configuration. "minimax" (M3) and "deepseek_v4" run only with `serve(..., stand_ins=True)`.
     """
     if family not in _FAMILIES:
         raise ValueError(f"unknown model family {family!r}; choose from {', '.join(_FAMILIES)}")
@@ -194,6 +235,11 @@ def _build(folder: Path, config: dict[str, Any]) -> None:
         lists = {name: saved[name][:-1] for name in ("indexer_types", "layer_types", "mlp_layer_types")}
         layers = config["num_hidden_layers"] - 1
         checkpoints.convert(folder, checkpoints.with_nextn_layer, num_hidden_layers=layers, **lists)
+    if served_as := config.get("served_as"):
+        sparse = "sparse_attention_config" in served_as
+        if not sparse:
+            checkpoints.add_deepseek_chat_tokens(folder)
+        checkpoints.convert(folder, checkpoints.as_minimax if sparse else lambda same, _: same, **served_as)
     if "architectures" in config:
         as_draft = checkpoints.as_eagle3_draft if "eagle_config" in config else checkpoints.as_eagle_draft
         checkpoints.convert(folder, as_draft, architectures=config["architectures"])

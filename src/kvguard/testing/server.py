@@ -89,6 +89,7 @@ def serve(
     policy: Path | None = None,
     env: Mapping[str, str] | None = None,
     faults: bool = False,
+    stand_ins: bool = False,
     gpu: bool = False,
     spawn: bool = False,
     timeout: float = 600,
@@ -98,6 +99,8 @@ def serve(
     With `faults`, the server loads the injector that `kvguard.testing.Faults` talks to. On the CPU its
     processes are forked, which starts faster, unless `spawn` asks for SGLang's own way. If the variable
     KVGUARD_FORK_SERVERS names a folder, the server is itself forked from a process that has imported SGLang.
+
+    The tiny MiniMax M3 and DeepSeek V4 need `stand_ins`, which replace their GPU kernels.
     """
     port = free_port()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGUARD_")}
@@ -117,7 +120,10 @@ def serve(
     ):
         environment |= env or {}
         if faults:
-            _offer_injector(Path(folder), environment)
+            _offer_plugin("injector", Path(folder), environment)
+            environment["KVGUARD_INJECTOR_FOLDER"] = folder
+        if stand_ins:
+            _offer_plugin("stand_ins", Path(folder), environment)
         if _SIMULATED in environment:
             environment.pop("SGLANG_PLATFORM", None)
             environment["TRITON_INTERPRET"] = "1"
@@ -160,16 +166,15 @@ def _start(arguments: list[str], env: dict[str, str], log: Path, spawn: bool) ->
         )
 
 
-def _offer_injector(folder: Path, environment: dict[str, str]) -> None:
-    """Declare the injector as a plugin, to this server alone. An installed kvguard has no way to load it."""
-    record = folder / "kvguard_injector-0.dist-info"
+def _offer_plugin(name: str, folder: Path, environment: dict[str, str]) -> None:
+    """Declare a test tool as a plugin, to this server alone. An installed kvguard has no way to load it."""
+    record = folder / f"kvguard_{name}-0.dist-info"
     record.mkdir()
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: kvguard-injector\nVersion: 0\n")
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: kvguard_{name}\nVersion: 0\n")
     (record / "entry_points.txt").write_text(
-        "[sglang.srt.plugins]\nkvguard_injector = kvguard.testing.injector:register\n"
+        f"[sglang.srt.plugins]\nkvguard_{name} = kvguard.testing.{name}:register\n"
     )
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(folder)]))
-    environment["KVGUARD_INJECTOR_FOLDER"] = str(folder)
 
 
 def _wait_until_ready(server: Server, timeout: float) -> None:

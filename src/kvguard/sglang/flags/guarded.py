@@ -86,12 +86,15 @@ FEATURES: tuple[Feature, ...] = (
 )
 
 _HYBRID = "real server in Triton's interpreter, with faults, a reservation and a public prefix"
+_STAND_INS = "minimax-and-deepseek-v4.md#what-ran"
 MODELS: dict[str, str] = {
     "MHA and GQA": "real server, with faults",
     "MLA (DeepSeek V3, Kimi)": "real server, with faults",
     "Sparse attention and its indexer cache (GLM 5)": "real pool and allocator only: the indexer needs a GPU",
     "Sliding-window hybrids": _HYBRID,
     "Mamba hybrids": _HYBRID,
+    "MiniMax M3": f"real server, with faults; [stand-ins]({_STAND_INS}) for two kernels",
+    "DeepSeek V4": f"real server and pool, with faults; [stand-ins]({_STAND_INS}) for network and backend",
     "INT4 weights (AWQ)": "real server, with a fault",
     "Vision (Qwen2-VL)": "real server, with images and a fault",
 }
@@ -104,7 +107,7 @@ GUARDED: dict[str, str] = {
     """,
     "They choose the kind of KV pool. A kind whose pages kvguard cannot check does not start.": """
         kv_cache_dtype indexer_kv_cache_dtype qsa_indexer_dtype enable_fp4_indexer enable_dsa_fp4_indexer
-        enable_deepseek_v4_fp4_indexer c128_page_size disable_hybrid_swa_memory
+        enable_deepseek_v4_fp4_indexer dsv4_attn_backend c128_page_size disable_hybrid_swa_memory
         enable_encoder_swa_bounded_replay enable_decoder_swa_bounded_replay mamba_radix_cache_strategy
         uses_mamba_radix_cache enable_int8_mamba_checkpoint enable_linear_replayssm
         enable_linear_replayssm_spec

@@ -27,7 +27,7 @@ HARMLESS: dict[str, str] = {
         triton_attention_split_tile_size triton_attention_reduce_in_fp32 disable_chunked_prefix_cache
         prefill_kv_cache_dequant_dtype enable_flashmla_prefill_token_packing enable_fused_qk_norm_rope
         dsa_prefill_backend dsa_decode_backend dsa_paged_mqa_logits_backend dsa_topk_backend dsa_triton_union
-        enable_dsa_fused_indexer enable_flashindexer speculative_dsa_topk_backend dsv4_attn_backend
+        enable_dsa_fused_indexer enable_flashindexer speculative_dsa_topk_backend
         dsv4_prefill_backend mamba_backend mamba_ssm_dtype enable_mamba_cache_stochastic_rounding
         mamba_cache_philox_rounds linear_attn_backend linear_attn_decode_backend linear_attn_prefill_backend
         linear_attn_verify_backend mm_attention_backend enable_precise_embedding_interpolation

@@ -37,7 +37,7 @@ and FlashInfer backends, and CUDA graphs ran only on [a simulated device](simula
 {models}
 
 Any other model gets namespaces only. So do encoder-decoder models, and KV types with block scales. A pool
-that kvguard does not know, such as DeepSeek V4's or MiniMax M3's, is not scrubbed either, and no test has run
+that kvguard does not know, such as DeepSeek V4.1's, is not scrubbed either, and no test has run
 one. The log and `given_up` in the status say what is given up.
 
 Hybrids cannot have `check_bytes`, and Mamba hybrids cannot speculate. Public prefixes cannot be used with

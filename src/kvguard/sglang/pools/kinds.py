@@ -5,12 +5,13 @@ from typing import Any, Protocol
 
 from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.configs import model_config as configs
+from sglang.srt.environ import envs
 from sglang.srt.layers.attention.qsa.config import parse_qsa_profile
 from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 
 from kvguard.sglang.flags.features import Settings, settings_of
-from kvguard.sglang.pools import layouts
+from kvguard.sglang.pools import compressed, layouts
 from kvguard.sglang.protocols import HasAllocator, ModelConfig
 from kvguard.sglang.versions import IS_1_0, has_plain_states
 
@@ -90,15 +91,17 @@ def predicted(server_args: Any) -> Pools:
     states, sparse = bool(uses_ssm_state(config)), configs.is_deepseek_dsa(config.hf_config)
     mla = config.attention_arch == configs.AttentionArch.MLA
     unknown = _unknown_model(config.hf_config) or _unknown_format(setting, mla, states)
-    parts = {"sparse MLA" if mla and sparse else "MLA" if mla else "MHA or GQA": True}
+    unknown = unknown or _unknown_variant(config, setting, windows)
+    own = _own_kind(config.hf_config)
+    parts = {own or ("sparse MLA" if mla and sparse else "MLA" if mla else "MHA or GQA"): True}
     parts |= {"sliding windows": windows, "Mamba states": states}
     caches = not setting("disable_radix_cache")
     lazy = caches and setting("mamba_radix_cache_strategy") == "extra_buffer_lazy"
     return Pools(
         name=unknown or " with ".join(part for part, present in parts.items() if present),
         known=unknown is None,
-        plain=unknown is None and not (windows or states or (mla and sparse)),
-        paged=unknown is None and not (windows or states),
+        plain=unknown is None and not (own or windows or states or (mla and sparse)),
+        paged=unknown is None and not (own or windows or states),
         windows=windows,
         only_windows=windows and config.full_attention_layer_ids == [],
         replays_windows=windows and bool(setting("enable_decoder_swa_bounded_replay")),
@@ -119,12 +122,32 @@ def only_windows(params: HasAllocator) -> bool:
     return isinstance(params.token_to_kv_pool_allocator, PureSWATokenToKVPoolAllocator)
 
 
+def _own_kind(hf_config: Any) -> str | None:
+    if configs.is_deepseek_v4(hf_config):
+        return "DeepSeek V4's compressed attention"
+    return "MiniMax's sparse attention" if configs.is_minimax_sparse(hf_config) else None
+
+
+def _unknown_variant(config: Any, setting: Settings, windows: bool) -> str | None:
+    """Name the pool, if it is a variant of MiniMax M3's or DeepSeek V4's that `layouts` does not list."""
+    if configs.uses_minimax_m3_nvfp4_native_stack(config.quantization):
+        return "MiniMax's sparse attention in NVFP4 pages"
+    if not configs.is_deepseek_v4(config.hf_config):
+        return None
+    variants = {
+        "DeepSeek V4.1's ratios": not set(config.compress_ratios) <= compressed.RATIOS,
+        "another kind of window": not windows or config.window_size < compressed.WINDOW,
+        "--enable-encoder-swa-bounded-replay": setting("enable_encoder_swa_bounded_replay"),
+        "--dsv4-attn-backend trtllm": setting("dsv4_attn_backend") == "trtllm",
+        "SGLANG_OPT_USE_ONLINE_COMPRESS": envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get(),
+    }
+    return next((f"compressed attention with {name}" for name, used in variants.items() if used), None)
+
+
 def _unknown_model(hf_config: Any) -> str | None:
     """Name the pool, if the model has one that `layouts` does not list."""
-    if (configs.uses_compressed_kv_attention if IS_1_0 else configs.is_deepseek_v4)(hf_config):
-        return "compressed attention, as in DeepSeek V4"
-    if configs.is_minimax_sparse(hf_config):
-        return "MiniMax's sparse attention"
+    if IS_1_0 and configs.is_ernie5_5(hf_config):
+        return "ERNIE 5.5's compressed attention"
     if IS_1_0 and configs.is_unlimited_ocr_v2(hf_config):
         return "Unlimited-OCR v2's documents"
     if parse_qsa_profile(hf_config) is not None:

@@ -12,12 +12,15 @@ from sglang.srt.mem_cache.memory_pool import (
     DSATokenToKVPool,
     HybridLinearKVPool,
     MambaPool,
+    MHATokenToKOnlyPool,
     MHATokenToKVPool,
+    MiniMaxSparseKVPool,
     MLATokenToKVPool,
 )
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from kvguard.pages import Ledger
+from kvguard.sglang.pools import compressed
 from kvguard.sglang.protocols import Allocator, HasAllocator
 
 Buffers = list[torch.Tensor]
@@ -43,6 +46,9 @@ class _ModelRunner(HasAllocator, Protocol):
 
 def page_buffers(allocator: Allocator) -> Buffers | None:
     """Return every buffer that a row's slots index, or None if any pool of the model is unknown."""
+    if compressed.is_compressed(allocator):
+        layout = compressed.layout(allocator, draft_pools(allocator))
+        return None if layout is None else layout.entries
     pool = allocator.get_kvcache()
     if has_windows(allocator):
         if window_buffers(allocator) is None:
@@ -59,6 +65,9 @@ def page_buffers(allocator: Allocator) -> Buffers | None:
 
 
 def window_buffers(allocator: Allocator) -> Buffers | None:
+    if compressed.is_compressed(allocator):
+        layout = compressed.layout(allocator, draft_pools(allocator))
+        return None if layout is None else layout.windows
     inner = cast(_WindowAllocator, allocator).swa_attn_allocator
     return _buffers(inner, allocator.get_kvcache().swa_kv_pool)
 
@@ -78,9 +87,11 @@ def _buffers(allocator: Allocator, *pools: Any) -> Buffers | None:
     if type(allocator) not in (TokenToKVPoolAllocator, PagedTokenToKVPoolAllocator):
         return None
     buffers = []
-    for pool in pools:
+    for pool in (part for whole in pools for part in _parts(whole)):
         if type(pool) is MHATokenToKVPool and not pool.is_quantized_kv_cache:
             buffers += [*pool.k_buffer, *pool.v_buffer]
+        elif type(pool) is MHATokenToKOnlyPool:
+            buffers += pool.k_buffer
         elif type(pool) is MLATokenToKVPool:
             buffers += pool.kv_buffer
         elif type(pool) is DSATokenToKVPool and pool.index_kpool == 1:
@@ -93,9 +104,18 @@ def _buffers(allocator: Allocator, *pools: Any) -> Buffers | None:
     return [b[: pages * page_size].view(pages, -1) if b.dim() == 3 else b[:pages] for b in buffers] or None
 
 
+def _parts(pool: Any) -> list[Any]:
+    """MiniMax M3 keeps its index keys, with values or without, in further pools at the same slots."""
+    if type(pool) is not MiniMaxSparseKVPool:
+        return [pool]
+    parts = pool.main_pool, pool.dense_pool, pool.index_kv_pool, pool.index_k_pool
+    return [part for part in parts if part is not None]
+
+
 def has_windows(allocator: Allocator) -> bool:
     """Whether sliding-window layers have a pool of their own, reached through a mapping from full slots."""
-    return type(allocator) is SWATokenToKVPoolAllocator and type(allocator.get_kvcache()) is SWAKVPool
+    usual = type(allocator) is SWATokenToKVPoolAllocator and type(allocator.get_kvcache()) is SWAKVPool
+    return usual or compressed.is_compressed(allocator)
 
 
 def is_plain(allocator: Allocator) -> bool:
