@@ -195,3 +195,14 @@ def test_without_page_checks_namespaces_stay_apart_and_pages_are_scrubbed(stock_
         site = types.SimpleNamespace(server=server, stock=stock)
         assert [hit(site, key, prompt(1, LENGTH)) for key in (acme, acme, globex)] == [0, 256, 0]
         assert Faults(server).pool().items() >= WHOLE.items()
+
+
+@pytest.mark.matrix
+def test_a_variant_that_is_not_known_keeps_namespaces_apart_and_says_what_is_given_up(tmp_path):
+    policy = make_policy(tmp_path, {"acme": "", "globex": ""}, "\n[guard]\ncheck_pages = false\n")
+    acme, globex = policy.tenant_keys.values()
+    flags = (*FLAGS["deepseek_v4"], "--json-model-override-args", '{"sliding_window": 64}')
+    with serve(tiny_model("deepseek_v4"), *flags, policy=policy.path, env=ENV, stand_ins=True) as server:
+        answers = [server.generate(key, prompt(1, LENGTH), 2) for key in (acme, acme, globex)]
+        assert [answer["meta_info"]["cached_tokens"] for answer in answers] == [0, 256, 0]
+        assert "the KV pool is as predicted" in server.log() and "cannot be scrubbed" in server.log()
