@@ -116,8 +116,8 @@ def test_on_stock_every_buffer_bears_on_the_answer(stock_of, family):
         return answer["meta_info"]["output_token_logprobs"]
 
     right = logprobs(Fault("none", tokens))
-    assert logprobs(Fault("none", tokens)) == right
     wiped = [logprobs(Fault("wiped_buffer", tokens, step=1, value=n)) for n in range(BUFFERS[family])]
+    assert logprobs(Fault("none", tokens)) == right  # which leaves a sound cache for the other tests
     assert [number for number, answer in enumerate(wiped) if answer == right] == []
 
 
