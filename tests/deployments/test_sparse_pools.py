@@ -87,6 +87,7 @@ def site(request, stock_of, tmp_path_factory):
             stock=Stock(stock),
             stock_server=stock,
             faults=Faults(server),
+            replicas=2 if "--dp-size" in flags else 1,
             policy=policy,
             **policy.tenant_keys,
         )
@@ -94,11 +95,29 @@ def site(request, stock_of, tmp_path_factory):
 
 def flush(site):
     site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
-    eventually(lambda: site.faults.pool()["cached"])  # the public prefix
+    eventually(lambda: all(pool["cached"] for pool in pools(site)))  # the public prefix
+
+
+def pools(site):
+    return together(*(Faults(site.server, replica=replica).pool for replica in range(site.replicas)))
+
+
+def is_whole(site, **more):
+    return all(pool.items() >= (WHOLE | more).items() for pool in pools(site))
+
+
+def send(site, key, tokens, count, replica=0, **sampling):
+    body = greedy(tokens, count) | ({"routed_dp_rank": int(replica)} if site.replicas > 1 else {})
+    body["sampling_params"] |= sampling
+    return site.server.post("/generate", key, body)
+
+
+def output(site, *args, **options):
+    return send(site, *args, **options).raise_for_status().json()["output_ids"]
 
 
 def hit(site, key, tokens):
-    answer = site.server.generate(key, tokens, NEW_TOKENS)
+    answer = send(site, key, tokens, NEW_TOKENS).raise_for_status().json()
     assert site.stock.agrees(tokens, answer["output_ids"])
     return answer["meta_info"]["cached_tokens"]
 
@@ -145,44 +164,47 @@ def test_a_chat_in_deepseeks_own_encoding_hits_for_its_sender_alone(site):
 def test_eviction_raises_no_false_alarm_and_leaves_no_residue(site):
     prompts = [prompt(1, 256)[: seed % 2 * 256] + prompt(seed, 380 + seed * 15) for seed in range(10)]
     keys = itertools.cycle([site.acme, site.acme, site.globex])
-    answers = together(*(functools.partial(site.server.generate, next(keys), p, 3) for p in prompts))
+    # A second replica gets fewer, so that its batches are padded, or idle.
+    outputs = together(
+        *(functools.partial(output, site, next(keys), p, 3, at % 5 == 0) for at, p in enumerate(prompts))
+    )
     site.stock.learn(prompts, 3)
-    assert [at for at, p in enumerate(prompts) if not site.stock.agrees(p, answers[at]["output_ids"])] == []
-    assert site.faults.pool().items() >= WHOLE.items()
+    assert [at for at, p in enumerate(prompts) if not site.stock.agrees(p, outputs[at])] == []
+    assert is_whole(site)
     for name in ("acme", "globex"):
         site.server.post("/kvguard/purge", site.policy.admin_key, {"tenant": name}).raise_for_status()
-    assert site.faults.pool().items() >= (WHOLE | {"cached": 1 + (site.family == "minimax")}).items()
+    assert is_whole(site, cached=2 if site.family == "minimax" else 1)
     assert not events(site.policy, "incident")
 
 
 def test_decoding_goes_on_into_a_new_page_past_accepted_and_rejected_drafts(site):
     body = greedy(prompt(7, 758), 20)
     body["sampling_params"]["logit_bias"] = {"100": 100, "101": 100}
-    ours = site.server.post("/generate", site.acme, body).json()
+    ours = send(site, site.acme, body["input_ids"], 20, **body["sampling_params"]).json()
     assert ours["output_ids"] == site.stock_server.post("/generate", None, body).json()["output_ids"]
     if site.speculates:
         assert set(ours["output_ids"]) == {100, 101}
         assert 7 < ours["meta_info"]["spec_verify_ct"] < 19
     assert not events(site.policy, "incident")
-    assert site.faults.pool().items() >= WHOLE.items()
+    assert is_whole(site)
 
 
 def test_each_fault_ends_one_request(site):
     victim, other = prompt(1, LENGTH), prompt(2, LENGTH + 2)
     for fault in FAULTS[site.family]:
         flush(site)
-        site.server.generate(site.globex, victim[:260], 1)
+        output(site, site.globex, victim[:260], 1)
         site.faults.arm(Fault(victim=victim, other=other * fault["kind"].startswith("foreign"), **fault))
         site.faults.gather(2)
         bystander, ended = together(
-            lambda: site.server.generate(site.acme, other, 8),
-            lambda: site.server.post("/generate", site.globex, greedy(victim, 8)),
+            lambda: output(site, site.acme, other, 8),
+            lambda: send(site, site.globex, victim, 8),
         )
         assert site.faults.fired(), fault
         assert (ended.status_code, "kv_ownership_violation" in ended.text) == (500, True), fault
-        assert site.stock.agrees(other, bystander["output_ids"]), fault
-        assert site.faults.pool().items() >= WHOLE.items(), fault
-        assert site.stock.agrees(victim, site.server.generate(site.globex, victim, 3)["output_ids"]), fault
+        assert site.stock.agrees(other, bystander), fault
+        assert is_whole(site), fault
+        assert site.stock.agrees(victim, output(site, site.globex, victim, 3)), fault
 
 
 @pytest.mark.matrix
@@ -192,9 +214,9 @@ def test_without_page_checks_namespaces_stay_apart_and_pages_are_scrubbed(stock_
     acme, globex = policy.tenant_keys.values()
     model, stock = tiny_model(family), Stock(stock_of(family))
     with serve(model, *FLAGS[family], policy=policy.path, env=ENV, faults=True, stand_ins=True) as server:
-        site = types.SimpleNamespace(server=server, stock=stock)
+        site = types.SimpleNamespace(server=server, stock=stock, replicas=1)
         assert [hit(site, key, prompt(1, LENGTH)) for key in (acme, acme, globex)] == [0, 256, 0]
-        assert Faults(server).pool().items() >= WHOLE.items()
+        assert is_whole(site)
 
 
 @pytest.mark.matrix
