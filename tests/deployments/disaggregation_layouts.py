@@ -4,14 +4,13 @@
 """
 
 import itertools
-import json
 from typing import NamedTuple
 
 import pytest
 import torch
 from traffic import CHECK_BYTES, Stock, events, eventually, make_policy, prompt, started_together
 
-from kvguard.sglang.features.disaggregation import cast
+from kvguard.sglang.flags import cast
 from kvguard.testing import Fault, serve, tiny_model
 from kvguard.testing.pair import TransferFaults, serve_pair
 from kvguard.testing.server import greedy
@@ -37,11 +36,15 @@ class Layout(NamedTuple):
 
 
 SPARSE = "--attention-backend dsa"
+TRITON = "--attention-backend triton --dtype float16 --triton-attention-num-kv-splits 1"
+FEW_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 LAYOUTS = {
     "kimi": Layout("moe", BF16, "", FP8),
     "glm": Layout("sparse", f"{SPARSE} {BF16}", f"{NEXTN} {HICACHE}", f"{NEXTN} {GROUPS} {FP8}"),
     "gqa": Layout("gqa", BF16, HICACHE, FP8, ranks=1),
     "glm-fp8": Layout("sparse", f"{SPARSE} {FP8}", f"{NEXTN} {GROUPS} {HICACHE}", f"{NEXTN} {GROUPS}"),
+    "windows": Layout("sliding_window", f"{TRITON} --swa-full-tokens-ratio 1", "", "", ranks=1),
+    "mamba": Layout("mamba", "--max-mamba-cache-size 48", "", "", ranks=1),
 }
 IN_CI = ("kimi", "glm")
 _rooms = itertools.count(1)
@@ -110,12 +113,13 @@ def site(request, tmp_path_factory):
     layout = LAYOUTS[request.param]
     speculates = NEXTN in layout.prefill
     public = prompt(0, PAGE + speculates)
-    extra = f'{CHECK_BYTES}\n[[public_prefixes]]\nname = "public"\ntoken_ids = {json.dumps(public)}\n'
+    hybrid = layout.family in ("sliding_window", "mamba")
+    extra = f'\n[[public_prefixes]]\nname = "public"\ntoken_ids = {public}\n' + CHECK_BYTES * (not hybrid)
     tenants = {"acme": "", "globex": "", "fresh": 'scope = "request"'}
     policy = make_policy(tmp_path_factory.mktemp("policy"), tenants, extra)
-    env = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} | ({"TRITON_INTERPRET": "1"} if speculates else {})
+    env = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} | ({"TRITON_INTERPRET": "1"} if speculates or hybrid else {})
     flags = f"{layout.model} --page-size {PAGE} --max-total-tokens 768 --max-running-requests 8".split()
-    model = tiny_model(layout.family)
+    model = tiny_model(layout.family, **FEW_HEADS if TRITON in layout.model else {})
     pair = serve_pair(
         model,
         *flags,
@@ -203,7 +207,7 @@ def assert_packed(rows, packed):
 
 
 def test_a_damaged_transfer_ends_one_request(site, caught):
-    kinds = ["misplaced_pages", *["stale_index"] * (site.layout.family == "sparse")]
+    kinds = ["misplaced_pages", *["stale_state"] * (site.layout.family not in ("moe", "gqa"))]
     for seed, kind in enumerate(kinds, 4):
         victim = prompt(seed, PAGE + 9)
         site.sender.arm_transfer(kind)

@@ -118,13 +118,14 @@ def test_every_argument_that_the_rules_read_is_sglangs():
 
 def test_what_the_flags_the_model_and_the_policy_hold_against_it_is_listed_at_once(judge):
     line = "--use-ray --disaggregation-mode prefill --max-total-tokens 4096 --attention-backend kvguard"
+    line += " --enable-hierarchical-cache"
     policy = '\n[gateway]\nidentity_hook = "no.such:hook"\n[guard]\ncheck_bytes = true\n' + PUBLIC.format(
         32000
     )
     report = judge(line, "mamba", policy, "reserved_tokens = 4096")
     assert report.level is Level.REFUSED
     assert named(report) == [
-        *("Ray", "HiCache or disaggregation on this model"),
+        *("Ray", "HiCache on this model"),
         *("Fused attention on this model", "Byte checks on a hybrid"),
         "List of prefill servers",
         *("Room for requests", "Identity hook", "Public prefix"),

@@ -121,7 +121,7 @@ class Rows:
 
     def _step(self, what: Row, slots: torch.Tensor, write: tuple[int, int]) -> Step:
         rows, lengths = self._guard.ledger.upload([[what.request.row], [what.length]])
-        return Step(self._guard.last_step + 1, [what.request], rows, lengths, slots, [write])
+        return Step(self._guard.last_step + 1, [what.request], rows, lengths, slots, [write], what, True)
 
 
 class DeviceNodes:

@@ -54,6 +54,8 @@ class Step(NamedTuple):
     """Each request's first new position and count. None means one token each."""
     batch: object = None
     """The engine's own batch object, for pools whose slots cannot be found through the rows."""
+    is_copy: bool = False
+    """If so, a copy reads or fills one row, and `batch` is the engine's name for what it moves."""
 
     def start_of(self, index: int) -> int:
         """Return a request's first new position. In decode this waits for the device."""

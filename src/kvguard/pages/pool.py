@@ -118,6 +118,14 @@ class DevicePool(Pool):
         """Copy all that `check` may point at page 0, and return a function that puts it back. Never waits."""
         raise UnguardedError(f"the checks of {self.name} cannot be undone")
 
+    def carried(self) -> Sequence[torch.Tensor]:
+        """Return the buffers whose pages a copy of a row moves. Only a `copyable` pool has them."""
+        raise UnguardedError(f"no copy moves {self.name}")
+
+    def pages_of(self, row: int, length: int) -> torch.Tensor:
+        """Return the pages with which a checked row of `length` tokens could go on elsewhere. Never waits."""
+        raise UnguardedError(f"no copy moves {self.name}")
+
     def splits(self, batch_size: int) -> int:
         """Return how many splits of the report `check` fills."""
         return split_count(batch_size, self.ledger.tags.device)

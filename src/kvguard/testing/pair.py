@@ -24,7 +24,7 @@ TransferFault = Literal[
     "flipped_bit",
     "misplaced_pages",  # they land in reverse order
     "stalled_write",  # it waits for `resume`, while later requests pass it
-    "stale_index",  # the KV is written, and the indexer's keys are not
+    "stale_state",  # the KV is written, but not the indexer's keys, the window or the Mamba state
     # On the decode server:
     "handed_in_use",  # the next request is given a page of one that is running
     "lowest_pages_first",  # the free list is sorted

@@ -28,7 +28,7 @@ class TransferInjector:
             case "flipped_bit" | "misplaced_pages" | "stalled_write":
                 write = functools.partial(self._write, action, entrance.kv_manager)
                 self._once(entrance.kv_manager, "send_kvcache", write)
-            case "stale_index":
+            case "stale_state":
                 self._once(entrance.kv_manager, "maybe_send_extra", lambda *_, **__: 0)
             case "keep_pages" if receiving is not None:
                 self._once(receiving, "_commit_transfer_to_req", self._keep_pages)
@@ -81,8 +81,8 @@ class TransferInjector:
 
     def _write(self, kind: str, manager: Any, send: Hook, *args: Any, **kwargs: Any) -> int:
         session, sources, pointers, targets, *rest = args
-        keys = self._allocator.get_kvcache().get_key_buffer(0)
-        byte = keys[int(sources[0]) * self._allocator.page_size].flatten().view(torch.uint8).numpy()[:1]
+        keys = (layouts.page_buffers(self._allocator) or [])[0]
+        byte = keys[int(sources[0])].flatten().view(torch.uint8).numpy()[:1]
         if kind == "stalled_write":
             _replace_workers(manager)
             self._stage = "stalled"
@@ -106,9 +106,9 @@ class TransferInjector:
         return slots
 
 
-def _count(kept: dict[str, Any], write: Hook, session: str, sources: Any, targets: Any, lengths: Any) -> Any:
-    kept["sent"] += sum(map(int, lengths))
-    return write(session, sources, targets, lengths)
+def _count(kept: dict[str, Any], write: Hook, *args: Any, **kwargs: Any) -> Any:
+    kept["sent"] += sum(map(int, args[3]))  # the lengths
+    return write(*args, **kwargs)
 
 
 def _add_to_room(room: int, add: Hook, req: Any, *args: Any, **kwargs: Any) -> None:

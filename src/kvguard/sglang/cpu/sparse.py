@@ -83,6 +83,7 @@ def _index(
     positions: torch.Tensor,
     forward_batch: Any,
     layer_id: int,
+    return_indices: bool = True,
 ) -> torch.Tensor:
     """Store the new tokens' keys, and return each token's best positions, with -1 for none."""
     batch = forward_batch

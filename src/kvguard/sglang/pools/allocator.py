@@ -155,7 +155,7 @@ class FullPool(AllocatorPool):
     def __init__(self, cache: GuardedRadixCache, ledger: Ledger | None, scrubber: Scrubber | None) -> None:
         outer = cache.token_to_kv_pool_allocator
         self.name = type(outer.get_kvcache()).__name__
-        self.copyable = layouts.is_paged(outer)
+        self.copyable = layouts.is_transferable(outer)
         super().__init__(cache, layouts.full_allocator(outer), ledger, scrubber)
         if cache.req_to_token_pool.req_to_token.is_cuda and (ledger or scrubber):
             warm_ledger(self.allocator.page_size, cache.req_to_token_pool.req_to_token.device)
@@ -170,6 +170,14 @@ class FullPool(AllocatorPool):
         table, rows = self.cache.req_to_token_pool.req_to_token[:, :longest], step.rows.long()
         kept, restore_slots = table.index_select(0, rows), snapshot_of(step.slots)
         return lambda: (table.index_copy_(0, rows, kept), restore_slots())
+
+    def carried(self) -> layouts.Buffers:
+        return layouts.page_buffers(self.cache.token_to_kv_pool_allocator) or []
+
+    def pages_of(self, row: int, length: int) -> torch.Tensor:
+        size = self.ledger.page_size
+        pages: torch.Tensor = self.cache.req_to_token_pool.req_to_token[row, :length:size].long() // size
+        return pages
 
     def make_room(self, pages: int) -> None:
         self.cache.make_room(pages * self.allocator.page_size)

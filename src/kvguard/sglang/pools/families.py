@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator
 
 from kvguard.policy import Policy
+from kvguard.sglang.flags import cast
 from kvguard.sglang.flags.launch import Launch
 from kvguard.sglang.flags.obstacle import Cause, Obstacle, in_the_way, refuse
 from kvguard.sglang.names import BACKEND
@@ -76,15 +77,29 @@ def _against_flags(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
             "Serve this model with --tp-size alone",
             Cause.UNTESTED,
         )
-    movers = ["enable_hierarchical_cache"] * bool(launch.value("enable_hierarchical_cache"))
-    movers += ["disaggregation_mode"] * (launch.value("disaggregation_mode") not in (None, "null"))
-    if movers and not pools.paged:
+    if launch.value("enable_hierarchical_cache") and not pools.paged:
         yield Obstacle(
-            "HiCache or disaggregation on this model",
-            passed(movers),
-            "kvguard guards them only for MHA, MLA and sparse MLA pools",
-            "Serve this model without them",
+            "HiCache on this model",
+            passed(["enable_hierarchical_cache"]),
+            "kvguard tags the host's pages only for MHA, MLA and sparse MLA",
+            "Serve this model without it",
             Cause.UNTESTED,
+        )
+    if launch.value("disaggregation_mode") not in (None, "null") and not pools.transferable:
+        yield Obstacle(
+            "Disaggregation on this model",
+            passed(["disaggregation_mode"]),
+            "a transfer's manifest would not cover all that this model sends",
+            "Serve this model on one server",
+            Cause.UNTESTED,
+        )
+    if cast.wanted(launch.value) and pools.hybrid:
+        yield Obstacle(
+            "Cast to FP8 on this model",
+            f"{cast.VARIABLE}, on {pools.name}",
+            "kvguard casts no sliding windows or Mamba states",
+            "Unset it, and give both servers the same --kv-cache-dtype",
+            Cause.SETTING,
         )
     native = [name for name in _BACKENDS if launch.value(name) == "torch_native"]
     if native and pools.windows and not pools.only_windows:

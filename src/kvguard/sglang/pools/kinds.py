@@ -44,6 +44,8 @@ class Pools:
     """Whether there is just one pool, of MHA or MLA."""
     paged: bool
     """Whether it is plain, or has only an indexer's cache beside that."""
+    transferable: bool
+    """Whether it is paged, or plain with either sliding windows or Mamba states."""
     windows: bool
     only_windows: bool
     replays_windows: bool
@@ -67,6 +69,7 @@ def seen(ctx: Context) -> Pools:
         known=layouts.page_buffers(allocator) is not None and (not states or has_plain_states(params)),
         plain=layouts.is_plain(allocator),
         paged=layouts.is_paged(allocator),
+        transferable=layouts.is_transferable(allocator),
         windows=ctx.is_hybrid_swa,
         only_windows=only_windows(params),
         replays_windows=ctx.is_hybrid_swa
@@ -95,6 +98,7 @@ def predicted(server_args: Any) -> Pools:
     own = _own_kind(config.hf_config)
     parts = {own or ("sparse MLA" if mla and sparse else "MLA" if mla else "MHA or GQA"): True}
     parts |= {"sliding windows": windows, "Mamba states": states}
+    just_windows = windows and config.full_attention_layer_ids == []
     caches = not setting("disable_radix_cache")
     lazy = caches and setting("mamba_radix_cache_strategy") == "extra_buffer_lazy"
     return Pools(
@@ -102,8 +106,9 @@ def predicted(server_args: Any) -> Pools:
         known=unknown is None,
         plain=unknown is None and not (own or windows or states or (mla and sparse)),
         paged=unknown is None and not (own or windows or states),
+        transferable=not (unknown or own or just_windows) and windows + states + (mla and sparse) <= 1,
         windows=windows,
-        only_windows=windows and config.full_attention_layer_ids == [],
+        only_windows=just_windows,
         replays_windows=windows and bool(setting("enable_decoder_swa_bounded_replay")),
         states=states,
         lazy_states=states and lazy,

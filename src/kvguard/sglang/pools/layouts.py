@@ -129,6 +129,15 @@ def is_paged(allocator: Allocator) -> bool:
     return type(allocator.get_kvcache()) in _PAGED and page_buffers(allocator) is not None
 
 
+def is_transferable(allocator: Allocator) -> bool:
+    """Whether it is paged, or a plain pool beside sliding windows or Mamba states."""
+    pool = allocator.get_kvcache()
+    if type(pool) not in (SWAKVPool, HybridLinearKVPool) or type(allocator) is PureSWATokenToKVPoolAllocator:
+        return is_paged(allocator)
+    plain = type(pool.full_kv_pool) in (MHATokenToKVPool, MLATokenToKVPool)
+    return plain and page_buffers(allocator) is not None
+
+
 def add_draft_pools(allocator: Allocator, pools: list[object]) -> None:
     vars(allocator)["kvguard_draft_pools"] = pools
 

@@ -14,8 +14,9 @@ from kvguard.errors import KvguardError
 from kvguard.policy import Policy
 from kvguard.serving.identity.hook import load_identity_hook
 from kvguard.serving.identity.key_sets import check_key_file
-from kvguard.sglang.features.disaggregation import cast
 from kvguard.sglang.features.disaggregation.bootstrap import VARIABLE, PrefillServers
+from kvguard.sglang.features.disaggregation.cast import DTYPES
+from kvguard.sglang.flags import cast
 from kvguard.sglang.flags.launch import Launch, printable
 from kvguard.sglang.flags.obstacle import Cause, Obstacle
 from kvguard.sglang.names import BACKEND
@@ -73,8 +74,8 @@ def _cast(name: str, launch: Launch) -> Iterator[Obstacle]:
     def obstacle(why: str, remedy: str) -> Obstacle:
         return Obstacle("Cast to FP8", f"{cast.VARIABLE}={printable(name)}", why, remedy, Cause.SETTING)
 
-    if name not in cast.DTYPES:
-        yield obstacle("kvguard cannot cast to that", f"Set it to {' or '.join(cast.DTYPES)}")
+    if name not in DTYPES:
+        yield obstacle("kvguard cannot cast to that", f"Set it to {' or '.join(DTYPES)}")
     if launch.value("kv_cache_dtype") not in ("auto", "bf16", "bfloat16"):
         yield obstacle("this server's own pages are quantized already", "Pass --kv-cache-dtype bfloat16")
     if not launch.value("disaggregation_transfer_backend").startswith("mooncake"):

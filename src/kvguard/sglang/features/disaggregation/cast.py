@@ -8,7 +8,6 @@ too. All of this runs on the transfers' threads, and the pages that it reads are
 import contextlib
 import functools
 import logging
-import os
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -22,13 +21,13 @@ from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, MHATokenToKVPool
 from kvguard.errors import UnguardedError
 from kvguard.pages.checksum import Checksums
 from kvguard.pages.streams import Fence
+from kvguard.sglang.flags.cast import VARIABLE
 from kvguard.sglang.flags.features import Settings
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.pools import fp8, layouts
 
 logger = logging.getLogger(__name__)
 
-VARIABLE = "KVGUARD_DECODE_KV_CACHE_DTYPE"
 DTYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 REGIONS = 4
 """How many transfers can use the staging buffers at once."""
@@ -41,13 +40,6 @@ _PLAIN_SPARSE = ("trtllm", "tilelang", "aiter", "triton")
 Convert = Callable[[torch.Tensor], torch.Tensor]
 """From one buffer's pages, shaped [pages, values], to their bytes on a decode server."""
 Pages = npt.NDArray[np.integer[Any]]
-
-
-def wanted(setting: Settings) -> str | None:
-    """Return the type of KV to which this server must cast, if any."""
-    name = os.environ.get(VARIABLE)
-    casts = name and setting("disaggregation_mode") == "prefill" and name != setting("kv_cache_dtype")
-    return name if casts else None
 
 
 def conversions(runner: Any, name: str, setting: Settings) -> dict[int, Convert]:

@@ -12,6 +12,7 @@ from kvguard.sglang import steps, versions
 from kvguard.sglang.features.disaggregation import cast
 from kvguard.sglang.features.disaggregation.role import Role
 from kvguard.sglang.features.disaggregation.transfers import Transfer, manifest_field
+from kvguard.sglang.flags.cast import wanted
 from kvguard.sglang.flags.features import settings_of
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.pools import layouts
@@ -37,7 +38,7 @@ def _role(holder: HasAllocator) -> Role:
 
 def _init_disaggregation(original: Hook, scheduler: Any) -> None:
     setting = settings_of(scheduler.server_args)
-    caster = cast.Cast.of(scheduler, name, setting) if (name := cast.wanted(setting)) else None
+    caster = cast.Cast.of(scheduler, name, setting) if (name := wanted(setting)) else None
     with passing(_CAST, caster):
         original(scheduler)
     if scheduler.disaggregation_mode.value != "null":

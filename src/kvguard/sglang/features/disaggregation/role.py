@@ -19,6 +19,9 @@ from kvguard.sglang.features.disaggregation.transfers import Manifests, Transfer
 from kvguard.sglang.protocols import Req
 from kvguard.sglang.runtime import Feature, Runtime
 
+_CHECKED_STATES = {StateType.DSA, StateType.SWA, StateType.MAMBA}
+"""What SGLang sends after a request's last KV page, and a manifest covers."""
+
 
 class Role(Feature):
     def __init__(self, runtime: Runtime, scheduler: Any, cast: Cast | None) -> None:
@@ -45,8 +48,7 @@ class Role(Feature):
             else scheduler.disagg_prefill_bootstrap_queue
         )
         manager = self._entrance.kv_manager
-        # The indexer's cache travels as state, but lies at the row's pages.
-        if guard is not None and set(manager.kv_args.state_types) - {StateType.DSA}:
+        if guard is not None and set(manager.kv_args.state_types) - _CHECKED_STATES:
             raise UnguardedError(
                 "kvguard cannot check the state that this model transfers beside its KV pages. "
                 "With `check_pages = false` under [guard] it still keeps namespaces apart"

@@ -21,7 +21,6 @@ from kvguard.pages.streams import Readback
 from kvguard.policy.keyring import Keyring, utf8
 from kvguard.sglang import versions
 from kvguard.sglang.features.disaggregation.cast import Cast
-from kvguard.sglang.pools import layouts
 from kvguard.sglang.protocols import Req
 from kvguard.sglang.request_state import RequestState
 from kvguard_kernels.warmup import warm_checksums
@@ -67,7 +66,7 @@ class Manifests:
         self._speculates = scheduler.draft_worker is not None
         self._metadata = scheduler.disagg_metadata_buffers
         self._table: torch.Tensor = scheduler.req_to_token_pool.req_to_token
-        self._checksums = Checksums(layouts.page_buffers(scheduler.token_to_kv_pool_allocator) or ())
+        self._checksums = [(pool, Checksums(pool.carried())) for pool in guard.pools]
         self._vocab_size: int = scheduler.model_config.vocab_size
         self._guard = guard
         self._keyring = keyring
@@ -124,12 +123,11 @@ class Manifests:
         return self._mac("transfer origin 1", *fields, prompt.tobytes())
 
     def _sums(self, req: Req) -> Sums:
-        size = self._guard.ledger.page_size
-        pages = self._table[req.kv.req_pool_idx, : len(req.origin_input_ids) : size].long() // size
-        if (cast := self._cast) is not None:
-            numbers = Readback(pages)
-            return lambda: cast.sums(numbers.read())
-        sums = Readback(self._checksums.of(pages))
+        row = req.kv.req_pool_idx, len(req.origin_input_ids)
+        if (cast := self._cast) is not None:  # which a model with a second pool cannot have
+            pages = Readback(self._guard.pools[0].pages_of(*row))
+            return lambda: cast.sums(pages.read())
+        sums = Readback(torch.cat([checksums.of(pool.pages_of(*row)) for pool, checksums in self._checksums]))
         return lambda: sums.read().tobytes()
 
     def _content(self, room: int, first_token: int, metadata_row: int, sums: Sums) -> bytes:

@@ -38,6 +38,7 @@ class StatePool(AllocatorPool):
     name = "the Mamba state pool"
     component = ComponentType.MAMBA
     restorable = True
+    copyable = True
 
     def __init__(self, runtime: Runtime) -> None:
         cache = runtime.cache
@@ -91,6 +92,10 @@ class StatePool(AllocatorPool):
     def check(self, step: Step, spans: torch.Tensor | None, out: torch.Tensor) -> None:
         batch, kernel = cast(Batch, step.batch), check_states if out.is_cuda else reference.check_states
         table = self.cache.req_to_token_pool.req_index_to_mamba_index_mapping
+        if step.is_copy:
+            arrival = self._arrival(cast(Any, step.batch).req)
+            kernel(self.ledger.tags, self._full.ledger.claims, table, step.rows, None, arrival, out)
+            return
         admissions = None if spans is None else self._admissions(batch)
         saving = batch.mamba_track_indices
         if saving is not None and batch.forward_mode.is_mixed():  # its decoding requests save nothing
@@ -101,6 +106,13 @@ class StatePool(AllocatorPool):
         batch, table = cast(Batch, step.batch), self.cache.req_to_token_pool.req_index_to_mamba_index_mapping
         copies = batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices
         return snapshot_of(table, batch.mamba_track_indices, batch.mamba_clear_indices, *copies)
+
+    def carried(self) -> layouts.Buffers:
+        return layouts.state_buffers(self.cache.token_to_kv_pool_allocator.get_kvcache().mamba_pool) or []
+
+    def pages_of(self, row: int, length: int) -> torch.Tensor:
+        table = self.cache.req_to_token_pool.req_index_to_mamba_index_mapping
+        return or_zero(table[row : row + 1], len(self.ledger.tags))
 
     def bind_for_saving(self, req: Req, slot: torch.Tensor) -> None:
         """Tag a slot into which a request will save a checkpoint, if its running state is still its own.
@@ -136,16 +148,27 @@ class StatePool(AllocatorPool):
             if self._bound.get(req.kv.req_pool_idx) != (serial := claim_of(req.kvguard).serial):
                 self._bound[req.kv.req_pool_idx] = serial
                 words.append((place, self._first_stamp(req, batch.prefix_lens[place])))
-                running, saving = req.kv.mamba_pool_idx.view(1), req.kv.mamba_ping_pong_track_buffer
-                slots.append(running if saving is None else torch.cat([running, saving]))
+                slots.append(_slots_of(req))
         lists = batch.mamba_clear_indices, batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices
         if not words:  # the forward would still carry out any list, so each entry has to be redirected
             nobody = self.ledger.tags[:0]
             return None if all(slots is None for slots in lists) else Admissions(nobody, nobody, *lists)
         return Admissions(self.ledger.upload(words), pad_sequence(slots, True, -1), *lists)
 
+    def _arrival(self, req: Req) -> Admissions | None:
+        """Describe a request that meets its first check ahead of a copy, which will overwrite its state."""
+        if self._bound.get(req.kv.req_pool_idx) == (serial := claim_of(req.kvguard).serial):
+            return None
+        self._bound[req.kv.req_pool_idx], slots = serial, _slots_of(req)
+        return Admissions(self.ledger.upload([(0, 0)]), slots[None], cleared=slots[:1].clone())
+
     def _first_stamp(self, req: Req, prefix_len: int) -> int:
         """Return the stamp of the checkpoint that a request starts from, or 0 if it starts from nothing."""
         if not prefix_len or req.last_node is None:
             return prefix_len
         return self.savers.get(req.last_node, 0) << POSITION_BITS | prefix_len
+
+
+def _slots_of(req: Req) -> torch.Tensor:
+    running, saving = req.kv.mamba_pool_idx.view(1), req.kv.mamba_ping_pong_track_buffer
+    return running if saving is None else torch.cat([running, saving])

@@ -32,6 +32,7 @@ class WindowPool(AllocatorPool):
     name = "the sliding-window pool"
     component = ComponentType.SWA
     restorable = True
+    copyable = True
 
     def __init__(self, runtime: Runtime) -> None:
         outer = runtime.cache.token_to_kv_pool_allocator
@@ -61,7 +62,11 @@ class WindowPool(AllocatorPool):
         tags, table = (self.ledger.tags, self._full.ledger.tags), self.cache.req_to_token_pool.req_to_token
         window = self.cache.components[self.component].sliding_window_size
         batch, queries = cast(Batch | None, step.batch), None
-        if spans is not None and batch is not None and batch.forward_mode.is_decode():
+        if step.is_copy:
+            if step.writes and (length := step.writes[0][1]) and self.ledger.page_size > 1:
+                # With larger pages, a row that is to be filled gets window pages only for its last window.
+                spans, window = self.ledger.spans([(self._window_start(length), 0)]), 0
+        elif spans is not None and batch is not None and batch.forward_mode.is_decode():
             # Only the device knows where a speculative step begins: at the last token sent, or later.
             queries = self.ledger.upload([req.seqlen - 1 for req in batch.reqs])
         size = self.ledger.page_size
@@ -69,6 +74,17 @@ class WindowPool(AllocatorPool):
 
     def snapshot(self, step: Step) -> Callable[[], object]:
         return snapshot_of(self._mapping)
+
+    def carried(self) -> layouts.Buffers:
+        return layouts.window_buffers(self.cache.token_to_kv_pool_allocator) or []
+
+    def pages_of(self, row: int, length: int) -> torch.Tensor:
+        first = self._window_start(length) // self.ledger.page_size
+        return self._window_pages(self._full.pages_of(row, length)[first:])
+
+    def _window_start(self, length: int) -> int:
+        start = max(0, length - self.cache.components[self.component].sliding_window_size)
+        return int(start - start % self.ledger.page_size)
 
     def make_room(self, pages: int) -> None:
         outer = self.cache.token_to_kv_pool_allocator
