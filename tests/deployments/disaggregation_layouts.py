@@ -45,6 +45,7 @@ LAYOUTS = {
     "glm-fp8": Layout("sparse", f"{SPARSE} {FP8}", f"{NEXTN} {GROUPS} {HICACHE}", f"{NEXTN} {GROUPS}"),
     "windows": Layout("sliding_window", f"{TRITON} --swa-full-tokens-ratio 1", "", "", ranks=1),
     "mamba": Layout("mamba", "--max-mamba-cache-size 48", "", "", ranks=1),
+    "mamba-serial": Layout("mamba", "--max-mamba-cache-size 48", "", "--disable-overlap-schedule", ranks=1),
 }
 IN_CI = ("kimi", "glm")
 _rooms = itertools.count(1)
@@ -246,11 +247,14 @@ def test_a_retracted_request_goes_on_and_an_unknown_replica_stops_nothing(site):
         TransferFaults(site.pair.decode).arm(Fault("none", victim, other, step=2, retract=True))
     bystander = site.pair.threads.submit(site.post, "globex", other, 400, rid="beside")
     eventually(site.decode.has_seen_other)
-    answer = site.post("acme", victim, 6).raise_for_status().json()
+    reply = site.post("acme", victim, 6)
     assert site.decode.fired()["retractions"] == 1
     site.pair.decode.post("/abort_request", site.policy.tenant_keys["globex"], {"rid": "beside"})
     bystander.result()
-    assert site.right.agrees(victim, answer["output_ids"])
+    if site.layout == LAYOUTS["mamba"]:  # where stock SGLang goes on from a wrong state
+        assert reply.is_server_error
+    else:
+        assert site.right.agrees(victim, reply.json()["output_ids"])
     body = greedy(victim, 2) | {"disagg_prefill_dp_rank": 9}
     lost = site.pair.send(site.pair.decode, site.policy.tenant_keys["acme"], body, next(_rooms))
     assert lost.result().is_error

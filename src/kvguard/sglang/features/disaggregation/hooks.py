@@ -191,6 +191,8 @@ def _backup_kv_cache(original: Hook, req: Any, cache: Any, *args: Any, **kwargs:
     A request that fails the check is ended when it is queued again. SGLang saves no draft model's KV, so
     the draft would go on from whatever its new pages hold.
     """
+    if not _role(cache).can_resume:
+        return False  # SGLang ends the request
     _role(cache).retract.check_source(Transfer(req)).finish(Transfer(req))
     drafts = layouts.draft_pools(cache.token_to_kv_pool_allocator)
     req.kvguard_drafts = [(pool, pool.get_cpu_copy(_saved_slots(req, cache))) for pool in drafts]

@@ -16,6 +16,7 @@ from kvguard.sglang.features.disaggregation.cast import Cast
 from kvguard.sglang.features.disaggregation.holds import Holds
 from kvguard.sglang.features.disaggregation.offers import Offers
 from kvguard.sglang.features.disaggregation.transfers import Manifests, Transfer
+from kvguard.sglang.flags.features import settings_of
 from kvguard.sglang.protocols import Req
 from kvguard.sglang.runtime import Feature, Runtime
 
@@ -53,6 +54,9 @@ class Role(Feature):
                 "kvguard cannot check the state that this model transfers beside its KV pages. "
                 "With `check_pages = false` under [guard] it still keeps namespaces apart"
             )
+        overlaps = not settings_of(scheduler.server_args)("disable_overlap_schedule")
+        self.can_resume = not (overlaps and StateType.MAMBA in manager.kv_args.state_types)
+        """Under overlap a retraction drops a token that the Mamba state has already taken in."""
         manager.kv_status_msg_carries_reason = True
         if self._decodes:
             manager.kvguard_role = self
