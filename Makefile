@@ -10,6 +10,7 @@ WORKERS ?= 2
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder -q --durations=20 -m 'not matrix'
 RECORDS := .pytest_cache/citations
 SGLANG_1 := .venv/sglang-1.0.1
+LITELLM := .venv/litellm/bin/litellm
 
 .PHONY: demo test test-all test-long test-matrix test-sglang-1 citations fuzz lint constraints prepare
 
@@ -29,8 +30,8 @@ test-long: .venv/models .venv/deployments
 	$(PYTEST) -m 'long and not matrix'
 
 # What CI has no time for: the further cases, and then every deployment on SGLang 1.0.1.
-test-matrix: .venv/models .venv/deployments $(SGLANG_1)
-	$(PYTEST) -m matrix
+test-matrix: .venv/models .venv/deployments $(SGLANG_1) $(LITELLM)
+	LITELLM=$(abspath $(LITELLM)) $(PYTEST) -m matrix
 	PYTHONPATH=$(abspath $(SGLANG_1)) $(PYTEST) -m '' tests/deployments
 
 test-sglang-1: .venv/models $(SGLANG_1)
@@ -79,6 +80,11 @@ constraints:
 .venv/deployments: .venv/installed
 	$(INSTALL) --no-deps mooncake-transfer-engine-non-cuda sglang-router
 	touch $@
+
+# An environment of its own, since its pins are not SGLang's.
+$(LITELLM): | .venv/installed
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv/litellm
+	$(BIN)/uv pip install --python .venv/litellm/bin/python "litellm[proxy]==1.108.22"
 
 # Laid over the pinned environment: two of its own pins exist only for GPUs.
 $(SGLANG_1): | .venv/installed
