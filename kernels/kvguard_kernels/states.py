@@ -51,6 +51,15 @@ class Admissions(NamedTuple):
     targets: torch.Tensor | None = None
 
 
+class Verification(NamedTuple):
+    """The tables through which a speculative step finds where to write, once it is running."""
+
+    row_to_saving: torch.Tensor | None
+    """[rows, 1 or more], int64: each row's slots for saving. -1 means none."""
+    draft_rows: torch.Tensor | None
+    """int32: for each place in a batch, the row of draft states that it writes. That must be the place."""
+
+
 @triton.jit
 def _claim_of(
     claims_ptr: tl.tensor, rows_ptr: tl.tensor, request: tl.tensor, live: tl.tensor
@@ -112,13 +121,18 @@ def _check_slots(
     table_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     saving_ptr: tl.tensor,
+    row_saving_ptr: tl.tensor,
+    draft_rows_ptr: tl.tensor,
     report_ptr: tl.tensor,
     report_stride: tl.tensor,
     batch: tl.tensor,
     num_saving: tl.tensor,
+    saving_each: tl.tensor,
+    num_draft_rows: tl.tensor,
     num_slots: tl.tensor,
 ) -> None:
-    for first in range(0, batch, _BLOCK):
+    # Graph padding writes draft states too, so the rows of places beyond the batch are also put right.
+    for first in range(0, tl.maximum(batch, num_draft_rows), _BLOCK):
         request = first + tl.arange(0, _BLOCK)
         live = request < batch
         row, owner, stamp = _claim_of(claims_ptr, rows_ptr, request, live)
@@ -129,8 +143,17 @@ def _check_slots(
         bad_saving = (saving != -1) & ~_has_tag(tags_ptr, saving, owner, stamp | _SAVING, num_slots)
         tl.store(table_ptr + row, 0, mask=bad_running)
         tl.store(saving_ptr + request, 0, mask=bad_saving)
+        for column in range(saving_each):
+            entry_ptr = row_saving_ptr + row * saving_each + column
+            slot = tl.load(entry_ptr, mask=row != 0, other=-1)
+            bad_entry = (slot != -1) & ~_has_tag(tags_ptr, slot, owner, stamp | _SAVING, num_slots)
+            tl.store(entry_ptr, 0, mask=bad_entry)
+            bad_saving |= bad_entry
+        listed = request < num_draft_rows
+        misplaced = listed & (tl.load(draft_rows_ptr + request, mask=listed, other=0) != request)
+        tl.store(draft_rows_ptr + request, request, mask=misplaced)
         split_ptr = report_ptr + request * report_stride
-        tl.store(split_ptr, tl.where(bad_running | bad_saving, _STATE_FAULT, 0), mask=live)
+        tl.store(split_ptr, tl.where(bad_running | bad_saving | misplaced, _STATE_FAULT, 0), mask=live)
         tl.store(split_ptr + 1, 0, mask=live)
         tl.store(split_ptr + 2, 0, mask=live)
 
@@ -142,10 +165,14 @@ def _states_kernel(
     table_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     saving_ptr: tl.tensor,
+    row_saving_ptr: tl.tensor,
+    draft_rows_ptr: tl.tensor,
     report_ptr: tl.tensor,
     report_stride: tl.tensor,
     batch: tl.tensor,
     num_saving: tl.tensor,
+    saving_each: tl.tensor,
+    num_draft_rows: tl.tensor,
     num_slots: tl.tensor,
     admitted_ptr: tl.tensor = None,
     slots_ptr: tl.tensor = None,
@@ -173,8 +200,8 @@ def _states_kernel(
         tl.debug_barrier()
 
     _check_slots(
-        tags_ptr, claims_ptr, table_ptr, rows_ptr, saving_ptr,
-        report_ptr, report_stride, batch, num_saving, num_slots,
+        tags_ptr, claims_ptr, table_ptr, rows_ptr, saving_ptr, row_saving_ptr, draft_rows_ptr,
+        report_ptr, report_stride, batch, num_saving, saving_each, num_draft_rows, num_slots,
     )  # fmt: skip
 
     if admitted_ptr is not None:
@@ -220,8 +247,9 @@ def check_states(
     saving: torch.Tensor | None,
     admissions: Admissions | None = None,
     out: torch.Tensor | None = None,
+    verification: Verification | None = None,
 ) -> torch.Tensor:
-    """Check one step in one launch. `tags`, `row_to_state`, `saving` and the lists are changed in place.
+    """Check one step in one launch. `tags`, `saving`, the tables and the lists are changed in place.
 
     `tags` are the states', and `claims` the gate's. `saving` has for each request the slot into which this
     step may save a checkpoint, or -1. Requests beyond its end save nothing. An admitted request's slots are
@@ -237,6 +265,9 @@ def check_states(
         raise ValueError(
             "row_to_state must be contiguous, and saving must have at most one entry for each request"
         )
+    row_to_saving, draft_rows = verification or (None, None)
+    if any(table is not None and not table.is_contiguous() for table in (row_to_saving, draft_rows)):
+        raise ValueError("a verification's tables must be contiguous")
     rows = indices(rows)
     with contextlib.ExitStack() as stack:
 
@@ -244,8 +275,10 @@ def check_states(
             # None would select another variant. With a count of 0, the stand-in is never touched.
             return rows if values is None else stack.enter_context(indices_in_place(values))
 
-        arguments: list[torch.Tensor | int] = [tags, claims, row_to_state, rows, pointer(saving), report]
-        arguments += (report.stride(0), len(rows), _count(saving), len(tags))
+        arguments: list[torch.Tensor | int] = [tags, claims, row_to_state, rows, pointer(saving)]
+        arguments += (pointer(row_to_saving), row_to_state if draft_rows is None else draft_rows, report)
+        saving_each = 0 if row_to_saving is None else row_to_saving.shape[1]
+        arguments += (report.stride(0), len(rows), _count(saving), saving_each, _count(draft_rows), len(tags))
         if admissions is not None:
             requests, slots, cleared, sources, targets = admissions
             if slots.dim() != 2 or requests.shape != (len(slots), 2) or _count(sources) != _count(targets):

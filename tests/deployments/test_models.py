@@ -234,3 +234,36 @@ def test_without_page_checks_a_hybrid_keeps_namespaces_apart_and_says_what_is_gi
         (given_up,) = server.get("/kvguard/status", policy.admin_key).json()["given_up"]
         assert "check_pages is off" in given_up and given_up in server.log()
         assert "the KV pool is as predicted" in server.log()
+
+
+@pytest.mark.matrix
+def test_a_mixed_step_reads_one_position_more_of_a_window_than_a_decode_step_and_it_is_checked(tmp_path):
+    """SGLang's Triton kernels differ in that, so stock's own tokens depend on which of them a batch runs."""
+    policy, model = make_policy(tmp_path, {"acme": ""}), tiny_model("sliding_window", **FEW_HEADS)
+    key, env, flags = policy.tenant_keys["acme"], {"TRITON_INTERPRET": "1"}, (*TRITON, "--skip-server-warmup")
+    mixing = ("--enable-mixed-chunk", "--chunked-prefill-size", "40")
+    guarded = serve(model, *flags, *mixing, policy=policy.path, env=env, faults=True)
+    with started_together(guarded, serve(model, *flags, env=env)) as (server, stock):
+        for seed in range(40):
+            tokens = prompt(seed, 40)
+            first, decoded = stock.generate(None, tokens, 2)["output_ids"]
+            (extended,) = stock.generate(None, [*tokens, first], 1)["output_ids"]
+            if decoded != extended:
+                break
+        assert decoded != extended
+        faults = Faults(server)
+
+        def mixed(*fault):
+            """The prompt fills the first step, so its second token comes beside the neighbour's prefill."""
+            server.post("/flush_cache?timeout=60", policy.admin_key).raise_for_status()
+            for one in fault:
+                faults.arm(one)
+            faults.gather(2)
+            neighbour = functools.partial(server.generate, key, prompt(99, 20), 1)
+            return together(lambda: server.post("/generate", key, greedy(tokens, 2)), neighbour)[0]
+
+        assert server.generate(key, tokens, 2)["output_ids"] == [first, decoded]
+        assert mixed().json()["output_ids"] == [first, extended]
+        oldest = 40 + 1 - 32  # the window is 32 tokens, the step's own among them
+        ended = mixed(Fault("window_index", tokens, step="extend", position=oldest, value=1))
+        assert faults.fired() and "kv_ownership_violation" in ended.text

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvguard_kernels import reference
-from kvguard_kernels.states import RUNNING, SAVING, STATE_FAULT, TAKEN, Admissions, check_states
+from kvguard_kernels.states import RUNNING, SAVING, STATE_FAULT, TAKEN, Admissions, Verification, check_states
 from kvguard_kernels.tags import POSITION_BITS, PUBLIC
 
 FOREIGN = 1
@@ -57,7 +57,8 @@ def checked(device, step):
         admissions = None if step.requests is None else Admissions(*map(copy.get, Admissions._fields))
         arguments = map(copy.get, ("tags", "claims", "table", "rows", "saving"))
         whole = torch.full((len(step.rows), 3, 3), -1, device=where)
-        function(*arguments, admissions, out=whole[:, 1:2])
+        verification = Verification(*map(copy.get, Verification._fields))
+        function(*arguments, admissions, whole[:, 1:2], verification)
         results.append(
             {name: t.tolist() for name, t in copy.items() if t is not None} | {"report": whole.tolist()}
         )
@@ -99,6 +100,34 @@ def test_a_wrong_slot_fails_its_request_alone_and_is_pointed_at_slot_0(device, n
     after, failed = checked(device, step)
     assert failed == [place] and getattr(after, name)[entry] == 0
     assert after.tags[FOREIGN] == step.tags[FOREIGN].tolist()
+
+
+def speculative_step(count):
+    """The table of draft rows has two places more than the batch, and the last request saves to one slot."""
+    step = sound_step(["running"] * count)
+    step.row_to_saving = torch.zeros((count + 1, 2), dtype=torch.int64)
+    for row in step.rows.tolist():
+        (step.row_to_saving[row],) = torch.where(
+            step.tags[:, 1] == step.claims[row, 1] << POSITION_BITS | SAVING
+        )
+    step.row_to_saving[1, 1] = -1
+    step.saving, step.draft_rows = None, torch.arange(count + 2, dtype=torch.int32)
+    return step
+
+
+@pytest.mark.parametrize("count", [3, 127])
+@pytest.mark.parametrize("value", [FOREIGN, 0, -2, 2**31 - 1])
+def test_a_speculative_step_saves_to_its_own_slots_and_writes_its_own_draft_states(device, count, value):
+    sound, step = speculative_step(count), speculative_step(count)
+    assert checked(device, sound)[1] == []
+    step.row_to_saving[step.rows[0], 1] = step.draft_rows[2] = step.draft_rows[-1] = value
+    after, failed = checked(device, step)
+    sound.row_to_saving[step.rows[0], 1] = 0
+    assert failed == [0, 2]
+    assert (after.row_to_saving, after.draft_rows) == (
+        sound.row_to_saving.tolist(),
+        sound.draft_rows.tolist(),
+    )
 
 
 def test_a_request_that_is_neither_cleared_nor_copied_to_fails(device):

@@ -17,6 +17,7 @@ NOT_SGLANGS = (
     "_backend.close",  # a storage backend's, if it has one
     *("environ.TRITON_INTERPRET", "Autotuner._bench"),  # Triton's
     *("vars.device", "_unpinned.pin_memory", "feature.shape", "feature.nbytes", "grid.tolist"),  # torch's
+    *("tensors.record_stream", "chunk_delta_h.range"),  # torch's and Python's
     *("hf_config.vision_config", "getattr.spatial_merge_size", "_Tokenizer.encode"),  # transformers'
     *("route.dependant", "field._type_adapter", "adapter.validator", "request._json"),  # FastAPI's
     *("error.loc", "error.msg", "formatter.use_colors"),  # pydantic's and uvicorn's

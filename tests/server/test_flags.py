@@ -238,6 +238,12 @@ REFUSED = {
         f"{flag}, with {EAGLE}"
         for flag in ("--speculative-adaptive", "--enable-multi-layer-eagle", "--enable-mixed-chunk")
     ],
+    "DSPARK with other features": [
+        f"{flag}, with --speculative-algorithm DSPARK"
+        for flag in ("--attn-dp-size 2", "--disaggregation-mode decode", "--enable-hierarchical-cache")
+    ],
+    "DSPARK's shared budget": ["SGLANG_RAGGED_VERIFY_MODE=compact, with --speculative-algorithm DSPARK"],
+    "DSPARK's deferred writes": ["SGLANG_DSPARK_DEFER_CONTEXT_KV=1, with --speculative-algorithm DSPARK"],
     "Other KV transfer backends": ["--disaggregation-transfer-backend nixl"],
     "Release of unacknowledged pages": ["SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE=false"],
     "Caches on a decode server": [

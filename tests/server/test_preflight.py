@@ -109,6 +109,20 @@ def test_a_pool_whose_copies_are_not_followed_cannot_have_hicache(judge, model):
     assert named(judge("--enable-hierarchical-cache", model)) == ["HiCache or disaggregation on this model"]
 
 
+@pytest.mark.parametrize(
+    ("line", "obstacles"),
+    [
+        ("", []),
+        ("--tp 2 --attn-dp-size 2", ["Speculation with attention data parallelism on this model"]),
+        ("--disable-radix-cache", ["Draft states that outlast their step"]),
+        ("--enable-linear-replayssm-spec", ["KV pool", "Speculation on this model"]),
+    ],
+)
+def test_a_mamba_model_may_speculate_if_its_draft_states_last_one_step(judge, line, obstacles):
+    drafts = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
+    assert named(judge(f"--speculative-algorithm NEXTN {drafts} {line}", "mamba")) == obstacles
+
+
 def test_every_argument_that_the_rules_read_is_sglangs():
     """A misspelt one would read as switched off."""
     source = "".join(map(inspect.getsource, (families, kinds, settings)))

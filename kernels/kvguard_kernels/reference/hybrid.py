@@ -3,7 +3,7 @@
 import torch
 
 from kvguard_kernels.reference.steps import report_of, spread, take_free
-from kvguard_kernels.states import RUNNING, SAVING, STATE_FAULT, TAKEN, Admissions
+from kvguard_kernels.states import RUNNING, SAVING, STATE_FAULT, TAKEN, Admissions, Verification
 from kvguard_kernels.tags import POSITION_BITS, PUBLIC, Kind
 
 
@@ -51,6 +51,7 @@ def check_states(
     saving: torch.Tensor | None,
     admissions: Admissions | None = None,
     out: torch.Tensor | None = None,
+    verification: Verification | None = None,
 ) -> torch.Tensor:
     """See `kvguard_kernels.states.check_states`."""
     rows = rows.long()
@@ -69,6 +70,17 @@ def check_states(
         bad_saving = real[some] & (saving != -1) & ~_has_tag(tags, saving, owner[some], stamp[some] | SAVING)
         saving.masked_fill_(bad_saving, 0)
         bad[some] |= bad_saving
+    row_to_saving, draft_rows = verification or (None, None)
+    if row_to_saving is not None:
+        entries = row_to_saving[rows]
+        own = _has_tag(tags, entries, owner[:, None], stamp[:, None] | SAVING)
+        wrong = real[:, None] & (entries != -1) & ~own
+        row_to_saving[rows] = entries * ~wrong
+        bad |= wrong.any(1)
+    if draft_rows is not None:
+        places = torch.arange(len(draft_rows), device=draft_rows.device)
+        bad[: len(places)] |= (draft_rows != places)[: len(rows)]
+        draft_rows.copy_(places)
     if admissions is not None:
         place = admissions.requests[:, 0].long()
         running = row_to_state[rows[place]] * real[place]

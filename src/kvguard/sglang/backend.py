@@ -70,11 +70,13 @@ def create(ctx: Any) -> GuardedRadixCache:
             return {}
         return {prefix.name: tokens_of(prefix) for prefix in prefixes}
 
+    # SGLang keys a draft's KV by the next token too, except in a tree with Mamba checkpoints.
+    lookahead = int(ctx.params.is_eagle and not ctx.is_hybrid_ssm)
     runtime = assemble(
         ctx.params,
         policy,
         PublicPrefixes(
-            (), grid, policy.keyring, ctx.is_hybrid_swa or ctx.is_hybrid_ssm, int(ctx.params.is_eagle)
+            (), grid, policy.keyring, ctx.is_hybrid_swa or ctx.is_hybrid_ssm, lookahead
         ).with_prefixes(tokenize(policy.public_prefixes)),
         layouts.ledger_of(runner) if policy.guard.check_pages else None,
         Scrubber(buffers, forward_stream) if policy.guard.scrub and buffers is not None else None,

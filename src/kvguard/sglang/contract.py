@@ -332,7 +332,7 @@ _POOLS = (
         assigns="free_pages",
     ),
     Owner("mem_cache.memory_pool:ReqToTokenPool", overrides="free_rows"),
-    Owner("mem_cache.memory_pool:MambaPool", reads="_slot_siblings"),
+    Owner("mem_cache.memory_pool:MambaPool", reads="_slot_siblings _intermediate_conv_window_phys"),
 )
 
 _HYBRIDS = (
@@ -371,8 +371,13 @@ _SPECULATION = (
             assign_req_to_token_pool_func""",
     ),
     Owner("speculative.eagle_utils", mentions="alloc_for_spec_decode"),
+    Owner("environ:Envs", reads="SGLANG_ENABLE_PP_SPEC SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH@1.0"),
+    Owner("speculative.dflash_info_v2", mentions="alloc_for_spec_decode"),
+    Owner("layers.attention.linear.utils", hooks="build_verify_intermediate_state_indices"),
+    Owner("layers.attention.linear.gdn_backend", mentions="build_verify_intermediate_state_indices"),
+    Owner("layers.attention.linear.kda_backend", mentions="build_verify_intermediate_state_indices"),
     Owner("speculative.base_spec_worker:BaseSpecWorker", reads="_draft_model_runners"),
-    Owner("managers.utils:GenerationBatchResult", assigns="accept_lens"),
+    Owner("managers.utils:GenerationBatchResult", assigns="accept_lens block_accept_lens"),
 )
 
 _HICACHE = (
@@ -652,6 +657,20 @@ CPU_PLATFORM = (
     ),
     Owner("sglang.kernels.ops.mamba.causal_conv1d_triton:CausalConv1dOp", assigns="forward_native@1.0"),
     Owner("sglang.kernels.ops.speculative.spec_tree", assigns="_is_xpu"),
+    Owner("arg_groups.speculative_hook", hooks="_handle_dspark", assigns="resolving_view"),
+    Owner("speculative.spec_info", mentions="_handle_dspark"),
+    *(
+        Owner(f"sglang.kernels.ops.attention.fla.{module}", assigns="exp")
+        for module in ("op", "chunk_delta_h", "chunk_o", "fused_recurrent")
+    ),
+    Owner("layers.attention.hybrid_linear_attn_backend", hooks="_reconstruct_ssm_from_tuples@1.0"),
+    Owner("sglang.kernels.ops.attention.fla.layernorm_gated", assigns="_get_sm_count"),
+    Owner("sglang.kernels.ops.attention.linear.fused_sigmoid_gating_recurrent", assigns="_sm_count@1.0"),
+    Owner(
+        "sglang.kernels.ops.mamba.mamba_state_scatter_triton",
+        assigns="fused_mamba_state_scatter_with_mask fused_conv_window_scatter_with_mask",
+    ),
+    Owner("mem_cache.kv_cache_configurator:KVCacheConfigurator", hooks="_linear_lossless_verify_enabled@1.0"),
     Owner(
         "distributed.parallel_state",
         assigns="_is_cpu all_gather_single reg_all_to_all_single",

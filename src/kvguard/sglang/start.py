@@ -12,6 +12,7 @@ from kvguard.sglang.features.hicache.hooks import HOOKS as HICACHE_HOOKS
 from kvguard.sglang.features.replicas.hooks import HOOKS as REPLICA_HOOKS
 from kvguard.sglang.features.sparse.hooks import HOOKS as SPARSE_HOOKS
 from kvguard.sglang.features.speculation.hooks import HOOKS as SPECULATION_HOOKS
+from kvguard.sglang.features.states.drafts import HOOKS as DRAFT_STATE_HOOKS
 from kvguard.sglang.flags import features
 from kvguard.sglang.flags.launch import is_from_command_line
 from kvguard.sglang.flags.obstacle import refuse
@@ -94,6 +95,7 @@ _ALL: tuple[dict[str, Hook], ...] = (
     CACHE_HOOKS,
     GENERATE_HOOKS,
     SPECULATION_HOOKS,  # inside the scheduler's
+    DRAFT_STATE_HOOKS,
     SCHEDULER_HOOKS,
     OUTPUT_HOOKS,
     FAIRNESS_HOOKS,

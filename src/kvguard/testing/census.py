@@ -27,10 +27,11 @@ def census(
     cached = tree_cache.tree_core.all_values_flatten().long()[::size] // size
     used = torch.cat([cached, *(slots[::size].long() // size for slots in held_slots)])
     free = allocator.get_all_free_pages()
+    full = [getattr(one, "full_kv_pool", one) for one in (pool, *draft_pools)]
     own = defaultdict(list)
     for index, buffer in parts(outer, *draft_pools) if has_parts(outer.get_kvcache()) else ():
         own[index].append(buffer)
-    pages = own["page"] or _pages(allocator, getattr(pool, "full_kv_pool", pool), *draft_pools)
+    pages = own["page"] or _pages(allocator, *full)
     counts = [_count(free, used, pages, pads)]
     if own["row"]:
         counts.append(
@@ -47,6 +48,9 @@ def census(
         )
         pages = [layer.flatten(1) for layers in (*state.conv, state.temporal) for layer in layers]
         counts.append(_count(tree_cache.req_to_token_pool.mamba_allocator.free_slots, slots, pages, pads))
+        drafts = [value for name, value in vars(state).items() if name.startswith("intermediate_")]
+        stacks = [s for value in drafts for s in (value if isinstance(value, list) else [value])]
+        counts.append((0, 0, sum(bool(stack.any()) for stack in stacks if stack is not None and not pads)))
     twice, lost, residue = map(sum, zip(*counts, strict=True))
     return {"free": len(free), "cached": len(cached), "twice": twice, "lost": lost, "residue": residue}
 

@@ -105,6 +105,27 @@ def add_deepseek_chat_tokens(folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
+def as_dspark_draft(weights: Weights, config: Any) -> Weights:
+    """Have the Markov head choose token 100, so that a logit bias decides how much is accepted."""
+    draft = {name.removeprefix("model."): weight for name, weight in weights.items()}
+    draft["fc.weight"] = torch.eye(config["hidden_size"])
+    draft["hidden_norm.weight"] = torch.ones(config["hidden_size"])
+    draft["markov_head.markov_w1.weight"] = torch.ones(config["vocab_size"], 1)
+    draft["markov_head.markov_w2.weight"] = (torch.arange(config["vocab_size"])[:, None] == 100) * 100.0
+    return draft
+
+
+def with_mtp_layer(weights: Weights, config: Any) -> Weights:
+    """Add a copy of the last layer, with an input in which the token's embedding drowns all else."""
+    weights = {name.replace(".language_model.", "."): weight for name, weight in weights.items()}
+    last, width = "model.layers.1.", config["hidden_size"]
+    mtp = {name.replace(last, "mtp.layers.0."): weight for name, weight in weights.items() if last in name}
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        mtp[f"mtp.{norm}.weight"] = torch.zeros(width)  # these norms add 1 to their weight
+    mtp["mtp.fc.weight"] = torch.eye(width, 2 * width) * 100
+    return weights | mtp
+
+
 def add_image_processor(folder: Path) -> None:
     import transformers
 

@@ -45,6 +45,7 @@ FaultKind = Literal[
     "state_freed",  # its state is freed, and is the next to be handed out
     "foreign_checkpoint",  # the prefill starts from `other`'s state, in place of its own cached one
     "foreign_save",  # the next checkpoint is to be saved over `other`'s state
+    "foreign_draft_states",  # a speculative step is to write its draft states over those of the place before
     # In MiniMax M3's and DeepSeek V4's pools:
     "wiped_buffer",  # its pages are zeroed in buffer `value` of `buffers.parts`; the tags stay right
     "foreign_row",  # the batch has `other`'s row for it, and so that row's compressor states

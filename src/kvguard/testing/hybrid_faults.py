@@ -25,7 +25,7 @@ def strike_window(fault: Fault, allocator: Any, slot: int, other_slots: torch.Te
     return page
 
 
-def strike_state(fault: Fault, batch: Any, index: int, other_row: int) -> int:
+def strike_state(fault: Fault, scheduler: Any, batch: Any, index: int, other_row: int) -> int:
     """Inject a fault into a request's Mamba state, and return the slot concerned."""
     rows, row = batch.req_to_token_pool, batch.reqs[index].kv.req_pool_idx
     table = rows.req_index_to_mamba_index_mapping
@@ -37,8 +37,13 @@ def strike_state(fault: Fault, batch: Any, index: int, other_row: int) -> int:
             table[row] = fault.value
         case "foreign_checkpoint":
             batch.mamba_cow_src_indices[batch.mamba_cow_dst_indices == table[row]] = slot
+        case "foreign_save" if batch.forward_mode.is_decode() and not batch.spec_algorithm.is_none():
+            rows.req_index_to_mamba_ping_pong_track_buffer_mapping[row] = slot
         case "foreign_save":
             batch.mamba_track_indices[index] = slot
+        case "foreign_draft_states":
+            backend = scheduler.tp_worker.model_runner.attn_backend.linear_attn_backend
+            backend.verify_intermediate_state_indices[index] = (index - 1) % len(batch.reqs)
         case "state_freed":
             rows.mamba_allocator.free(table.new_tensor([slot], dtype=torch.int64))
             rows.mamba_allocator.free_slots = rows.mamba_allocator.free_slots.roll(1)

@@ -223,7 +223,7 @@ class _Injector:
             case "foreign_window" | "window_index" | "window_freed":
                 page = hybrid_faults.strike_window(fault, self._allocator, int(row[at]), other)
             case _:
-                page = hybrid_faults.strike_state(fault, batch, index, self._other_row)
+                page = hybrid_faults.strike_state(fault, self._scheduler, batch, index, self._other_row)
         self._struck = req, page
 
     def _free_to_front(self, page: int) -> None:

@@ -92,6 +92,16 @@ _FAMILIES |= {
         "mamba_chunk_size": 64,
         "tie_word_embeddings": False,
     },
+    "qwen3_5": _FAMILIES["gqa"]
+    | {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.25},
+    },
     "int4": _FAMILIES["gqa"]
     | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}},
     "eagle_draft": _FAMILIES["gqa"]
@@ -145,6 +155,17 @@ _FAMILIES |= {
             "dspark_target_layer_ids": [1],
         },
     },
+    "dspark_draft": _FAMILIES["gqa"]
+    | {
+        "model_type": "qwen3",
+        "architectures": ["Qwen3DSparkModel"],
+        "num_hidden_layers": 1,
+        "num_target_layers": 2,
+        "block_size": 2,
+        "markov_rank": 1,
+        "markov_head_type": "vanilla",
+        "dflash_config": {"mask_token_id": 3, "target_layer_ids": [0]},
+    },
     "vision": {
         "model_type": "qwen2_vl",
         "vocab_size": 49216,
@@ -191,8 +212,9 @@ def tiny_model(family: str = "gqa", **config: Any) -> Path:
     `family` is "gqa" (Llama), "mla" (DeepSeek V3), "moe" ("mla" with experts), "sparse" (GLM 5, with a
     NEXTN draft that always proposes token 0), "sliding_window" (Mellum),
     "mamba" (Falcon-H1), "vision" (Qwen2-VL), "int4" ("gqa" in AWQ's format), "eagle_draft" (an EAGLE draft
-    for "gqa") or "eagle3_draft" (an EAGLE3 draft that always proposes token 100). `config` overrides its
-    Hugging Face configuration. "minimax" (M3) and "deepseek_v4" run only with `serve(..., stand_ins=True)`.
+    for "gqa"), "eagle3_draft" or "dspark_draft" (drafts that always propose token 100), or "qwen3_5" (with an
+    MTP layer that proposes the last token again). `config` overrides its Hugging Face configuration.
+    "minimax" (M3) and "deepseek_v4" run only with `serve(..., stand_ins=True)`.
     """
     if family not in _FAMILIES:
         raise ValueError(f"unknown model family {family!r}; choose from {', '.join(_FAMILIES)}")
@@ -240,6 +262,10 @@ def _build(folder: Path, config: dict[str, Any]) -> None:
         if not sparse:
             checkpoints.add_deepseek_chat_tokens(folder)
         checkpoints.convert(folder, checkpoints.as_minimax if sparse else lambda same, _: same, **served_as)
-    if "architectures" in config:
+    if config["model_type"] == "qwen3_5_text":
+        checkpoints.convert(folder, checkpoints.with_mtp_layer, full_attention_interval=2)
+    elif "markov_rank" in config:
+        checkpoints.convert(folder, checkpoints.as_dspark_draft, architectures=config["architectures"])
+    elif "architectures" in config:
         as_draft = checkpoints.as_eagle3_draft if "eagle_config" in config else checkpoints.as_eagle_draft
         checkpoints.convert(folder, as_draft, architectures=config["architectures"])

@@ -24,19 +24,21 @@ class CpuPlatform(CpuSRTPlatform):
             os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", server_args.dtype)
 
     def init_backend(self) -> None:
-        from kvguard.sglang.cpu import host_pools, kernels, pinning, ranks, sparse
+        from kvguard.sglang.cpu import dspark, host_pools, kernels, pinning, ranks, sparse, states
 
+        dspark.install()
         host_pools.install()
         kernels.install()
         pinning.install()
         ranks.install()
         sparse.install()
+        states.install()
 
     def support_mamba_cache_extra_buffer(self) -> bool:
         return True
 
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
-        return bool(self.capabilities.supports_triton) and algorithm in ("EAGLE", "EAGLE3")
+        return bool(self.capabilities.supports_triton) and algorithm in ("EAGLE", "EAGLE3", "DSPARK")
 
     def supports_speculative_draft_attention_backend(self, algorithm: str, backend: str) -> bool:
         return backend == "triton"

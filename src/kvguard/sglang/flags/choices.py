@@ -54,7 +54,7 @@ CHOICES: dict[str, Choices] = {
     "return_hidden_states_mode": _choices("full last"),
     # SGLang resolves NEXTN to EAGLE, and either to FROZEN_KV_MTP for some draft models.
     "speculative_algorithm": _choices(
-        "EAGLE EAGLE3 NONE", refused="DFLASH DFLY DSPARK FROZEN_KV_MTP NGRAM STANDALONE UNO"
+        "DSPARK EAGLE EAGLE3 NONE", refused="DFLASH DFLY FROZEN_KV_MTP NGRAM STANDALONE UNO"
     ),
     "disaggregation_mode": _choices("decode null prefill"),
     "disaggregation_transfer_backend": _choices("mooncake mooncake_tcp", refused="ascend fake mori nixl"),

@@ -76,13 +76,14 @@ FEATURES: tuple[Feature, ...] = (
     Feature(
         "EAGLE",
         one_of("speculative_algorithm", "EAGLE"),
-        "real server in Triton's interpreter, with faults and a public prefix",
+        "real server in Triton's interpreter, with faults and a public prefix; as NEXTN on Qwen3.5 too",
     ),
     Feature(
         "EAGLE3",
         one_of("speculative_algorithm", "EAGLE3"),
         "the same, on a sliding-window hybrid",
     ),
+    Feature("DSPARK", one_of("speculative_algorithm", "DSPARK"), "the same, on a plain pool"),
 )
 
 _HYBRID = "real server in Triton's interpreter, with faults, a reservation and a public prefix"
@@ -149,10 +150,10 @@ GUARDED: dict[str, str] = {
     "They send requests from inside the server, which get a namespace of their own.": """
         warmups
     """,
-    "They set up speculation. With EAGLE, a draft's KV lies at the target's slots, which are tagged.": """
+    "They set up speculation. A draft's KV lies at the target's slots, which are tagged.": """
         speculative_algorithm speculative_num_steps speculative_eagle_topk speculative_num_draft_tokens
         speculative_draft_attention_backend speculative_draft_kv_cache_dtype speculative_attention_mode
-        speculative_draft_window_size speculative_draft_sink_size
+        speculative_draft_window_size speculative_draft_sink_size speculative_dspark_block_size
     """,
     "They move KV between servers. A transfer is checked at both ends.": """
         disaggregation_mode disaggregation_transfer_backend disaggregation_decode_allocation_policy

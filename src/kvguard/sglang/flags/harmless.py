@@ -16,6 +16,7 @@ HARMLESS: dict[str, str] = {
         cpu_offload_gb offload_group_size offload_num_in_group offload_prefetch_step offload_mode
         language_model_only disable_multimodal speculative_draft_model_path speculative_draft_model_revision
         speculative_draft_load_format speculative_draft_model_quantization speculative_token_map
+        speculative_dspark_lm_head_dtype
     """,
     "They load code that the operator names. Code inside the server is trusted.": """
         trust_remote_code custom_weight_loader forward_hooks custom_sigquit_handler stat_loggers
@@ -155,9 +156,9 @@ HARMLESS: dict[str, str] = {
         speculative_ngram_min_bfs_breadth speculative_ngram_max_bfs_breadth speculative_ngram_max_trie_depth
         speculative_ngram_external_corpus_path speculative_ngram_external_corpus_max_tokens
         speculative_ngram_external_sam_budget speculative_dflash_block_size speculative_dflash_draft_kv_ring
-        speculative_dfly_block_size speculative_domino_candidate_pool_size speculative_dspark_block_size
+        speculative_dfly_block_size speculative_domino_candidate_pool_size
         speculative_dspark_sps_table_path speculative_dspark_confidence_sts_path
-        speculative_dspark_align_verify_tokens_to_graph_tier speculative_dspark_lm_head_dtype uno_lora_path
+        speculative_dspark_align_verify_tokens_to_graph_tier uno_lora_path
     """,
     "They matter only with another feature, model or route that is refused.": """
         grpc_worker_threads grpc_response_timeout_secs smg_http_sidecar_port sidecar_args

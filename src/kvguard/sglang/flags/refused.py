@@ -35,11 +35,12 @@ def _names_key_header(headers: tuple[str, ...] | None) -> bool:
     return any(header.strip().lower() in ("authorization", "x-api-key") for header in headers or ())
 
 
+_DSPARK = one_of("speculative_algorithm", "DSPARK")
 _MOVES_PAGES = "it places or moves KV in ways that the ledger does not follow"
 _NO_MIDDLEWARE = "requests would reach the scheduler without passing kvguard's authentication"
 _USE_HTTP = "Remove it, and use the HTTP API"
 _USE_TP = "Remove it, and split the model with --tp-size"
-_USE_EAGLE = "Use EAGLE or EAGLE3 with a draft model made for it, or no speculation"
+_USE_EAGLE = "Use EAGLE, EAGLE3 or DSPARK with a draft model made for it, or no speculation"
 
 REFUSALS: tuple[Refusal, ...] = (
     # Ways in, and what a tenant may ask for.
@@ -196,7 +197,7 @@ REFUSALS: tuple[Refusal, ...] = (
     ),
     Refusal(
         "Other speculative decoding",
-        other_than("speculative_algorithm", "EAGLE", "EAGLE3", "NGRAM", "NONE"),
+        other_than("speculative_algorithm", "EAGLE", "EAGLE3", "DSPARK", "NGRAM", "NONE"),
         "the tagging of their draft slots is not built or tested",
         _USE_EAGLE,
         leaks=False,
@@ -205,9 +206,34 @@ REFUSALS: tuple[Refusal, ...] = (
         "EAGLE's variants",
         any_set("speculative_adaptive", "enable_multi_layer_eagle", "enable_mixed_chunk"),
         "they allocate or move draft slots in ways that the gate was not tested with",
-        "Use EAGLE without it, or no speculation",
-        only_with=one_of("speculative_algorithm", "EAGLE", "EAGLE3"),
+        "Speculate without it, or not at all",
+        only_with=one_of("speculative_algorithm", "EAGLE", "EAGLE3", "DSPARK"),
         leaks=False,
+    ),
+    Refusal(
+        "DSPARK with other features",
+        above_one("attn_dp_size")
+        + other_than("disaggregation_mode", "null")
+        + any_set("enable_hierarchical_cache"),
+        "they have been tested with EAGLE's drafts only",
+        "Remove one of the two",
+        only_with=_DSPARK,
+        leaks=False,
+    ),
+    Refusal(
+        "DSPARK's shared budget",
+        other_than("SGLANG_RAGGED_VERIFY_MODE", "static"),
+        "a batch's drafts compete by their confidence, so a reply's counts of verified tokens show how "
+        "predictable other tenants' text is",
+        "Unset it",
+        only_with=_DSPARK,
+    ),
+    Refusal(
+        "DSPARK's deferred writes",
+        any_set("SGLANG_DSPARK_DEFER_CONTEXT_KV"),
+        "a step's draft KV is written in the next step, by when its pages may have been freed and zeroed",
+        "Unset it",
+        only_with=_DSPARK,
     ),
     # Disaggregation.
     Refusal(

@@ -17,6 +17,11 @@ from kvguard.sglang.pools.kinds import Pools
 logger = logging.getLogger(__name__)
 
 _BACKENDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+_LATE_DRAFT_STATES = (
+    "disable_radix_cache",
+    "SGLANG_ENABLE_PP_SPEC",
+    "SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH",
+)
 _ONE_POOL = "Pass --disable-hybrid-swa-memory, with which all layers share one pool"
 _OTHER_MODEL = "Serve a kind of model that docs/support.md lists"
 
@@ -59,22 +64,37 @@ def _against_flags(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
     def passed(names: list[str]) -> str:
         return f"{launch.describe(names)}, on {pools.name}"
 
-    if launch.value("speculative_algorithm") is not None and (
-        pools.states or _odd_windows(pools) or not pools.has_draft
-    ):
+    speculates = launch.value("speculative_algorithm") is not None
+    if speculates and (_odd_hybrid(pools) or not pools.has_draft):
         yield Obstacle(
             "Speculation on this model",
             passed(["speculative_algorithm"]),
-            "it needs a draft with a plain KV pool, and a target of a known kind without Mamba states",
+            "it needs a draft with a plain KV pool, and a target of a known kind",
             "Serve this model without speculation",
             Cause.UNTESTED,
         )
-    if pools.hybrid and (launch.value("attn_dp_size") or 1) > 1:
+    if speculates and pools.hybrid and (launch.value("attn_dp_size") or 1) > 1:
         yield Obstacle(
-            "Attention data parallelism on this model",
-            passed(["attn_dp_size"]),
-            "its padding rows have not been tested with a second pool",
-            "Serve this model with --tp-size alone",
+            "Speculation with attention data parallelism on this model",
+            passed(["speculative_algorithm", "attn_dp_size"]),
+            "together they have not been tested with a second pool",
+            "Remove one of the two",
+            Cause.UNTESTED,
+        )
+    if speculates and pools.states and launch.value("disaggregation_mode") not in (None, "null"):
+        yield Obstacle(
+            "Speculation with disaggregation on this model",
+            passed(["speculative_algorithm", "disaggregation_mode"]),
+            "together they have not been tested with Mamba states",
+            "Remove one of the two",
+            Cause.UNTESTED,
+        )
+    if speculates and pools.states and (late := [name for name in _LATE_DRAFT_STATES if launch.value(name)]):
+        yield Obstacle(
+            "Draft states that outlast their step",
+            passed(late),
+            "SGLang may then read draft states after their step, by when kvguard may have zeroed them",
+            "Remove it, or serve this model without speculation",
             Cause.UNTESTED,
         )
     if launch.value("enable_hierarchical_cache") and not pools.paged:
@@ -120,8 +140,8 @@ def _against_flags(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
         )
 
 
-def _odd_windows(pools: Pools) -> bool:
-    return pools.windows and (pools.only_windows or not pools.known)
+def _odd_hybrid(pools: Pools) -> bool:
+    return pools.hybrid and (pools.only_windows or not pools.known)
 
 
 def _against_policy(pools: Pools, launch: Launch, policy: Policy) -> Iterator[Obstacle]:

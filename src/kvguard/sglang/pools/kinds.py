@@ -167,6 +167,6 @@ def _unknown_format(setting: Settings, mla: bool, states: bool) -> str | None:
     dtype = setting("kv_cache_dtype")
     if dtype in _FP4 or (dtype == "mxfp8" and not mla):
         return f"{dtype} pages with block scales"
-    if states and setting("enable_linear_replayssm"):
+    if states and (setting("enable_linear_replayssm") or setting("enable_linear_replayssm_spec")):
         return "Mamba states with a replay buffer"
     return None

@@ -27,6 +27,9 @@ Buffers = list[torch.Tensor]
 """Each is shaped [pages, ...]."""
 
 _PAGED = (MHATokenToKVPool, MLATokenToKVPool, DSATokenToKVPool)
+_DRAFT_STATES = ("intermediate_ssm", "intermediate_ssm_u", "intermediate_ssm_k", "intermediate_ssm_g")
+"""A state for each draft token, or in SGLang 1.0 the three factors of each token's update to the state."""
+_STATES = ("conv", "temporal", "intermediate_conv_window", *_DRAFT_STATES)
 
 
 class _WindowAllocator(Allocator, Protocol):
@@ -74,13 +77,29 @@ def window_buffers(allocator: Allocator) -> Buffers | None:
 
 def state_buffers(pool: Any) -> Buffers | None:
     """Return a Mamba pool's buffers. A page is one sequence's state."""
-    if type(pool) is not MambaPool or type(pool.mamba_cache) is not MambaPool.State or pool._slot_siblings:
+    if type(pool) is not MambaPool or pool._slot_siblings:
         return None
     state = pool.mamba_cache
-    if any(value is not None for name, value in vars(state).items() if name not in ("conv", "temporal")):
+    if type(state) not in (MambaPool.State, MambaPool.SpeculativeState):
         return None
-    buffers = [layer for layers in (*state.conv, state.temporal) for layer in layers if layer.numel()]
-    return buffers if buffers and all(buffer.is_contiguous() for buffer in buffers) else None
+    if any(value is not None for name, value in vars(state).items() if name not in _STATES):
+        return None
+    buffers = _layers(*state.conv, state.temporal)
+    contiguous = all(buffer.is_contiguous() for buffer in buffers + draft_state_buffers(pool))
+    return buffers if buffers and contiguous else None
+
+
+def draft_state_buffers(pool: Any) -> Buffers:
+    """Return the buffers of a Mamba pool's draft states. A page is those of one place in the batch."""
+    if type(pool.mamba_cache) is not MambaPool.SpeculativeState:
+        return []
+    states = (value for name, value in vars(pool.mamba_cache).items() if name in _DRAFT_STATES)
+    # The convolution's windows overlap in memory, so this takes the tensors under them.
+    return _layers(*pool._intermediate_conv_window_phys, *(value for value in states if value is not None))
+
+
+def _layers(*stacks: torch.Tensor) -> Buffers:
+    return [layer for stack in stacks for layer in stack if layer.numel()]
 
 
 def _buffers(allocator: Allocator, *pools: Any) -> Buffers | None:
@@ -138,7 +157,16 @@ def is_transferable(allocator: Allocator) -> bool:
     return plain and page_buffers(allocator) is not None
 
 
-def add_draft_pools(allocator: Allocator, pools: list[object]) -> None:
+def add_draft_pools(allocator: Allocator, pools: list[Any]) -> None:
+    """A Mamba model's MTP layer has only attention, but its pool also names the target's states."""
+    target = allocator.get_kvcache()
+    if type(target) is HybridLinearKVPool:
+        pools = [
+            pool.full_kv_pool
+            if type(pool) is HybridLinearKVPool and pool.mamba_pool is target.mamba_pool
+            else pool
+            for pool in pools
+        ]
     vars(allocator)["kvguard_draft_pools"] = pools
 
 

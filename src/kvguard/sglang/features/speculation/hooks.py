@@ -32,11 +32,13 @@ def _assign_slots(
 
 def _alloc_for_spec_decode(original: Hook, cache: Any, *args: Any, **kwargs: Any) -> None:
     original(cache, *args, **kwargs)
-    if runtime_of(cache).guard is not None:
-        ends = kwargs["nxt_kv_lens"]
-        slots = ends.kvguard_slots if kwargs["num_needed_tokens"] else ends[:1].long()
-        spans = zip(kwargs["cur_kv_lens_cpu"].tolist(), kwargs["nxt_kv_lens_cpu"].tolist(), strict=True)
-        announce(kwargs["batch"], Writes(ends.long(), slots, [(start, end - start) for start, end in spans]))
+    if (guard := runtime_of(cache).guard) is not None:
+        starts, ends = kwargs["cur_kv_lens_cpu"].tolist(), kwargs["nxt_kv_lens_cpu"].tolist()
+        # DSPARK's copy of the ends on the device is out of date in a step that takes no new slots.
+        lens = guard.ledger.upload(ends)
+        slots = kwargs["nxt_kv_lens"].kvguard_slots if kwargs["num_needed_tokens"] else lens[:1]
+        spans = [(start, end - start) for start, end in zip(starts, ends, strict=True)]
+        announce(kwargs["batch"], Writes(lens, slots, spans))
 
 
 def _process_batch_result(original: Hook, scheduler: Any, batch: Batch, result: Any) -> None:
@@ -50,6 +52,8 @@ def _process_batch_result(original: Hook, scheduler: Any, batch: Batch, result: 
             result.copy_done.synchronize()
         failed = torch.tensor([req.kvguard in guard.claims.failing for req in batch.reqs])
         result.accept_lens = result.accept_lens.masked_fill(failed, 1)
+        if result.block_accept_lens is not None:
+            result.block_accept_lens = result.block_accept_lens.masked_fill(failed, 1)
     original(scheduler, batch, result)
 
 
@@ -57,5 +61,5 @@ HOOKS: dict[str, Hook] = {
     "sglang.srt.managers.scheduler.Scheduler.init_model_worker": _init_model_worker,
     "sglang.srt.managers.scheduler.Scheduler.process_batch_result": _process_batch_result,
     "sglang.srt.mem_cache.allocation.assign_req_to_token_pool_func": _assign_slots,
-    "sglang.srt.speculative.eagle_utils.alloc_for_spec_decode": _alloc_for_spec_decode,
+    "sglang.srt.mem_cache.allocation.alloc_for_spec_decode": _alloc_for_spec_decode,
 }

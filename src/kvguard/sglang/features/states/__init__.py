@@ -6,7 +6,9 @@ import torch
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool
 from sglang.srt.mem_cache.unified_cache.components.mamba import MambaComponent
 
+from kvguard.sglang.features.states.drafts import DraftScrubber
 from kvguard.sglang.features.states.pool import StatePool
+from kvguard.sglang.pools import layouts
 from kvguard.sglang.protocols import Node, Req
 from kvguard.sglang.runtime import Runtime
 from kvguard.sglang.scopes import FREER, passing
@@ -60,3 +62,6 @@ def install(runtime: Runtime) -> None:
         runtime.add_pool(pool := StatePool(runtime))
         if pool.checked:
             cache.components[pool.component].guarded_pool = pool
+        drafts = layouts.draft_state_buffers(cache.token_to_kv_pool_allocator.get_kvcache().mamba_pool)
+        if drafts and runtime.scrubber:
+            runtime.add_feature(DraftScrubber(cache, runtime.scrubber.beside(drafts)))

@@ -17,13 +17,14 @@ from kvguard.pages.claims import claim_of
 from kvguard.pages.engine import Entry, Step
 from kvguard.pages.ledger import Run
 from kvguard.pages.pool import or_zero, snapshot_of
+from kvguard.sglang.features.states import drafts
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.pools import layouts
 from kvguard.sglang.pools.allocator import AllocatorPool
 from kvguard.sglang.protocols import Batch, Req
 from kvguard.sglang.runtime import Runtime
 from kvguard_kernels import reference
-from kvguard_kernels.states import RUNNING, SAVING, TAKEN, Admissions, check_states
+from kvguard_kernels.states import RUNNING, SAVING, TAKEN, Admissions, Verification, check_states
 from kvguard_kernels.tags import POSITION_BITS
 from kvguard_kernels.warmup import warm_states
 
@@ -92,20 +93,26 @@ class StatePool(AllocatorPool):
     def check(self, step: Step, spans: torch.Tensor | None, out: torch.Tensor) -> None:
         batch, kernel = cast(Batch, step.batch), check_states if out.is_cuda else reference.check_states
         table = self.cache.req_to_token_pool.req_index_to_mamba_index_mapping
+        shared = self.ledger.tags, self._full.ledger.claims, table, step.rows
         if step.is_copy:
             arrival = self._arrival(cast(Any, step.batch).req)
-            kernel(self.ledger.tags, self._full.ledger.claims, table, step.rows, None, arrival, out)
+            kernel(*shared, None, arrival, out)
+            return
+        if spans is not None and batch.forward_mode.is_decode():
+            # The batch's lists are left from its prefill. A speculative step builds its own after the gate.
+            kernel(*shared, None, None, out, self._verification())
             return
         admissions = None if spans is None else self._admissions(batch)
         saving = batch.mamba_track_indices
         if saving is not None and batch.forward_mode.is_mixed():  # its decoding requests save nothing
             saving = saving[: len(batch.reqs) - len(batch.decoding_reqs or ())]
-        kernel(self.ledger.tags, self._full.ledger.claims, table, step.rows, saving, admissions, out)
+        kernel(*shared, saving, admissions, out)
 
     def snapshot(self, step: Step) -> Callable[[], object]:
         batch, table = cast(Batch, step.batch), self.cache.req_to_token_pool.req_index_to_mamba_index_mapping
         copies = batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices
-        return snapshot_of(table, batch.mamba_track_indices, batch.mamba_clear_indices, *copies)
+        lists = batch.mamba_track_indices, batch.mamba_clear_indices, *copies
+        return snapshot_of(table, *lists, *self._verification())
 
     def carried(self) -> layouts.Buffers:
         return layouts.state_buffers(self.cache.token_to_kv_pool_allocator.get_kvcache().mamba_pool) or []
@@ -140,6 +147,12 @@ class StatePool(AllocatorPool):
             stamps, inside = self.ledger.tags[:, 1], or_zero(slots, len(self.ledger.tags))
             stamps[inside] = torch.where(stamps[inside] == 0, TAKEN, _CONTESTED) * (inside != 0)
         return slots
+
+    def _verification(self) -> Verification:
+        rows = self.cache.req_to_token_pool
+        saves = rows.enable_mamba_extra_buffer
+        row_to_saving = rows.req_index_to_mamba_ping_pong_track_buffer_mapping if saves else None
+        return Verification(row_to_saving, drafts.rows_written(rows.size))
 
     def _admissions(self, batch: Batch) -> Admissions | None:
         """Describe the requests that meet their first check."""

@@ -1,0 +1,103 @@
+"""Attention data parallelism on hybrids: idle replicas and padding rows must leave the second pool alone."""
+
+import functools
+import types
+
+import pytest
+from traffic import Stock, events, make_policy, prompt, started_together, together
+
+from kvguard.testing import Fault, Faults, serve, tiny_model
+from kvguard.testing.server import greedy
+
+pytestmark = pytest.mark.long
+
+WHOLE = {"twice": 0, "lost": 0, "residue": 0}
+TRITON = ("--attention-backend", "triton", "--triton-attention-num-kv-splits", "1")
+PLAIN = ("--dtype", "float16", "--skip-server-warmup")
+REPLICAS = (
+    *("--tp-size", "2", "--dp-size", "2", "--enable-dp-attention", "--max-total-tokens", "256"),
+    *("--max-running-requests", "4", "--chunked-prefill-size", "256"),
+)
+FAULTS = {
+    "sliding_window": {"kind": "foreign_window", "position": -3},
+    "qwen3_5": {"kind": "foreign_state"},
+}
+HEADS = {"sliding_window": {}, "qwen3_5": {"linear_num_key_heads": 2, "linear_num_value_heads": 2}}
+"""On a CPU, SGLang pads heads that the ranks cannot split."""
+FLAGS = {
+    "sliding_window": (*TRITON, "--swa-full-tokens-ratio", "0.9"),
+    "qwen3_5": ("--max-mamba-cache-size", "20"),
+}
+
+
+@pytest.fixture(scope="module", params=["sliding_window", pytest.param("qwen3_5", marks=pytest.mark.matrix)])
+def site(request, tmp_path_factory):
+    model = tiny_model(request.param, num_attention_heads=2, num_key_value_heads=2, **HEADS[request.param])
+    policy = make_policy(tmp_path_factory.mktemp("policy"), {"acme": "", "globex": ""})
+    flags = (*PLAIN, *FLAGS[request.param])
+    env = {"TRITON_INTERPRET": "1", "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    guarded = serve(model, *flags, *REPLICAS, policy=policy.path, env=env, faults=True)
+    with started_together(guarded, serve(model, *flags, env=env)) as (server, stock):
+        yield types.SimpleNamespace(
+            name=request.param,
+            server=server,
+            stock=Stock(stock),
+            faults=[Faults(server, replica=replica) for replica in (0, 1)],
+            policy=policy,
+            **policy.tenant_keys,
+        )
+
+
+def hit(site, key, replica, tokens, count=1):
+    answer = site.server.generate(key, tokens, count, routed_dp_rank=replica)
+    assert site.stock.agrees(tokens, answer["output_ids"])
+    return answer["meta_info"]["cached_tokens"]
+
+
+def assert_whole(site):
+    assert all(pool.items() >= WHOLE.items() for pool in together(*(one.pool for one in site.faults)))
+
+
+@pytest.mark.matrix
+def test_the_owner_hits_on_its_replica_while_the_other_is_idle(site):
+    tokens = prompt(1, 65)
+    sent = [(site.acme, 0), (site.acme, 0), (site.globex, 0), (site.acme, 1)]
+    assert [hit(site, key, replica, tokens, 2) for key, replica in sent] == [0, 64, 0, 0]
+    assert_whole(site)
+
+
+@pytest.mark.matrix
+def test_churn_on_uneven_replicas_raises_no_false_alarm(site):
+    """Replica 0 evicts, and has more rows in each step than replica 1, which is therefore padded."""
+    prompts = [prompt(seed, length) for seed, length in enumerate((70, 9, 66, 80, 20), 10)]
+    site.stock.learn(prompts, 3)
+    keys = (site.acme, site.globex)
+    for faults in site.faults:  # SGLang does not convert a step that saves Mamba checkpoints
+        faults.decode_as_extend(site.name == "sliding_window")
+    together(
+        *(
+            functools.partial(hit, site, keys[at % 2], int(len(tokens) < 64), tokens, 3)
+            for at, tokens in enumerate(prompts)
+        )
+    )
+    assert not events(site.policy, "incident")
+    assert_whole(site)
+    for faults in site.faults:
+        faults.decode_as_extend(False)
+
+
+def test_a_fault_in_the_second_pool_ends_one_request(site):
+    victim, other = prompt(2, 10), prompt(3, 12)
+    site.stock.learn([victim, other], 4)
+    site.faults[1].arm(Fault(victim=victim, other=other, step=2, **FAULTS[site.name]))
+    site.faults[1].gather(2)
+    ended, *_ = together(
+        lambda: site.server.post("/generate", site.globex, greedy(victim, 4) | {"routed_dp_rank": 1}),
+        lambda: hit(site, site.acme, 1, other, 4),
+        lambda: hit(site, site.globex, 0, victim, 4),
+    )
+    assert site.faults[1].fired()
+    assert (ended.status_code, "kv_ownership_violation" in ended.text) == (500, True)
+    assert [incident["replica"] for incident in events(site.policy, "incident")] == [1]
+    assert_whole(site)
+    hit(site, site.globex, 1, victim, 2)
