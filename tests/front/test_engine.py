@@ -18,6 +18,8 @@ def test_as_tenant_imports_without_sglang():
 def test_an_engine_serves_the_tenant_of_its_block_and_nobody_else(new_site):
     """An Engine attaches hooks and ends its process's children, so it gets a process of its own."""
     site = new_site()
+    site.document["usage_log"] = "usage.jsonl"
+    site.save()
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment |= _ENVIRONMENT | {"KVGUARD_POLICY": str(site.path)}
     environment["PYTHONPATH"] = os.pathsep.join(
@@ -32,3 +34,7 @@ def test_an_engine_serves_the_tenant_of_its_block_and_nobody_else(new_site):
         start_new_session=True,
     )
     assert "all checks passed" in run.stdout, run.stderr[-6000:]
+    first, again = site.usage("acme", 2)[:2]
+    assert (first["route"], first["prompt_tokens"], first["completion_tokens"]) == ("(engine)", 60, 4)
+    assert (first["cached_tokens"], again["cached_tokens"], again["status"]) == (0, 59, 200)
+    assert [line["status"] for line in site.usage("paused", 1)] == [403]

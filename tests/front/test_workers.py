@@ -1,11 +1,13 @@
 """Two tokenizer workers. Each test keeps a connection to each, since either may take a new one."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
 import pytest
 
+from kvguard.policy import key_digest
 from kvguard.testing import tiny_model
 
 pytestmark = pytest.mark.long
@@ -14,7 +16,11 @@ pytestmark = pytest.mark.long
 @pytest.fixture(scope="module")
 def site(new_site):
     flags = ("--tokenizer-worker-num", "2", "--enable-metrics", "--enable-response-store")
-    with new_site().running(
+    site = new_site()
+    site.document["usage_log"] = "usage.jsonl"
+    site.document["tenants"]["billed"] = {"keys": [key_digest(site.keys["billed"])]}
+    site.save()
+    with site.running(
         tiny_model(),
         *flags,
         "--served-model-name",
@@ -90,6 +96,30 @@ def test_the_limit_and_the_counters_span_both_workers(site, on):
             site.until(lambda worker=worker: worker.status()["tenants"]["small"]["requests"] == 2)
             assert 'kvguard_requests_total{tenant="small"} 2.0' in worker.get("/metrics", "metrics").text
     site.until(lambda: workers[0].ask("small", "", text=["one", "two"]).is_success)
+
+
+def test_both_workers_log_what_their_clients_were_told_under_load(site, on):
+    def send(worker):
+        prompt = site.prompt()
+        return [worker.ask("billed", prompt + " sky" * extra).json()["meta_info"] for extra in range(10)]
+
+    with ThreadPoolExecutor(8) as pool:
+        told = [meta for metas in pool.map(send, [on(n % 2) for n in range(8)]) for meta in metas]
+    kinds = ("prompt_tokens", "cached_tokens", "completion_tokens")
+    logged = site.usage("billed", 80)
+    assert sorted([line[kind] for kind in kinds] for line in logged) == sorted(
+        [meta[kind] for kind in kinds] for meta in told
+    )
+    assert len({line["id"] for line in logged}) == 80
+
+
+def test_a_receipt_knows_of_what_another_worker_has_stored(site, on):
+    def held():
+        return on(1).post("/kvguard/purge", "admin", {"tenant": "brief"}).json()["held"]
+
+    assert not held()
+    on(0).post("/open_session", "brief", {"capacity_of_str_len": 1}).raise_for_status()
+    assert [held(), held()] == [True, False]
 
 
 def test_a_purge_on_one_worker_reaches_the_other(site, on):
