@@ -8,6 +8,7 @@ import types
 import pytest
 from traffic import CHECK_BYTES, Stock, events, eventually, make_policy, prompt, together
 
+from kvguard.sglang.versions import IS_1_0
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import greedy
 
@@ -22,6 +23,11 @@ FLAGS = {
 }
 BUFFERS = {"minimax": 9, "deepseek_v4": 8}
 EAGLE = ("--speculative-algorithm", "EAGLE", "--speculative-eagle-topk", "1")
+REPLICAS = (
+    "--tp-size",
+    "2",
+    *(("--attn-dp-size", "2") if IS_1_0 else ("--dp-size", "2", "--enable-dp-attention")),
+)
 LAUNCHES = {
     "minimax": ("minimax", ()),
     "v4_eagle": (
@@ -29,6 +35,11 @@ LAUNCHES = {
         (*EAGLE, "--speculative-num-steps", "2", "--speculative-num-draft-tokens", "3"),
     ),
     "v4": ("deepseek_v4", ()),
+    "v4_dspark": ("deepseek_v4", ("--speculative-algorithm", "DSPARK")),
+    "v4_replicas": (
+        "deepseek_v4",
+        (*REPLICAS, "--max-running-requests", "8", "--chunked-prefill-size", "1024"),
+    ),
 }
 IN_CI = ("minimax", "v4_eagle")
 IN_PAGES = [
@@ -87,7 +98,7 @@ def site(request, stock_of, tmp_path_factory):
             stock=Stock(stock),
             stock_server=stock,
             faults=Faults(server),
-            replicas=2 if "--dp-size" in flags else 1,
+            replicas=2 if "--tp-size" in flags else 1,
             policy=policy,
             **policy.tenant_keys,
         )

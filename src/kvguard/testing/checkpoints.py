@@ -83,7 +83,7 @@ def as_minimax(weights: Weights, config: Any) -> Weights:
     """Give a Llama the norms and the index projections of MiniMax M3."""
     sparse, seeded = config["sparse_attention_config"], torch.Generator().manual_seed(0)
     width, hidden = sparse["sparse_index_dim"], config["hidden_size"]  # of the one index head
-    added = {}
+    added: Weights = {}
     for layer, is_sparse in enumerate(sparse["sparse_attention_freq"]):
         stem = f"model.layers.{layer}.self_attn"
         added |= {f"{stem}.{name}_norm.weight": torch.ones(config["head_dim"]) for name in "qk"}

@@ -153,6 +153,7 @@ _FAMILIES |= {
             "dspark_markov_rank": 4,
             "dspark_noise_token_id": 0,
             "dspark_target_layer_ids": [1],
+            "target_layer_ids": [1],  # SGLang first chooses its own, for which two layers are too few
         },
     },
     "dspark_draft": _FAMILIES["gqa"]

@@ -68,7 +68,7 @@ class Layer(torch.nn.Module):
                 seen &= newest | (ranks >= ranks.topk(min(_TOP, len(keys))).values[:, -1:])
                 scores += ranks
             mixed += _weights(scores, seen) @ entries
-        return x + mixed @ self._out
+        return torch.addmm(x, mixed, self._out)
 
     def store(self, x: torch.Tensor, pool: Any, window_slots: torch.Tensor) -> None:
         """Write each token's KV, unless its slot is -1."""

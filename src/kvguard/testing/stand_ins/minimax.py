@@ -38,7 +38,11 @@ def _attend(
     """Each query attends to its own block, and to the `top` blocks that hold the best index keys."""
     outputs, index_outputs, sizes = [], [], counts.tolist()
     for q, index_q, row, length in zip(
-        queries.split(sizes), index_queries.split(sizes), rows, lengths.tolist(), strict=True
+        queries.split_with_sizes(sizes),
+        index_queries.split_with_sizes(sizes),
+        rows,
+        lengths.tolist(),
+        strict=True,
     ):
         k, v, index_k, index_v = (None if c is None else c[row[:length]].to(q.dtype) for c in caches)
         keys = torch.arange(length)
