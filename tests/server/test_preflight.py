@@ -105,8 +105,9 @@ def test_a_cast_that_cannot_work_is_named(judge, monkeypatch, name, line, object
 
 
 @pytest.mark.parametrize("model", ["dsv4", "minimax_sparse"])
-def test_a_pool_whose_copies_are_not_followed_cannot_have_hicache(judge, model):
-    assert named(judge("--enable-hierarchical-cache", model)) == ["HiCache or disaggregation on this model"]
+def test_a_pool_whose_copies_are_not_followed_cannot_be_copied(judge, model):
+    assert named(judge("--enable-hierarchical-cache", model)) == ["HiCache on this model"]
+    assert "Disaggregation on this model" in named(judge("--disaggregation-mode prefill", model))
 
 
 @pytest.mark.parametrize(
