@@ -76,9 +76,9 @@ constraints:
 	$(BIN)/python -c "from kvguard.testing import real_model; real_model()"
 	touch $@
 
-# For prefill/decode disaggregation. Their own dependencies are SGLang's.
+# For prefill/decode disaggregation and fleets. Their own dependencies are SGLang's.
 .venv/deployments: .venv/installed
-	$(INSTALL) --no-deps mooncake-transfer-engine-non-cuda sglang-router
+	$(INSTALL) --no-deps mooncake-transfer-engine-non-cuda sglang-router smg
 	touch $@
 
 # An environment of its own, since its pins are not SGLang's.

@@ -57,7 +57,7 @@ def test_the_reading_order_comes_first_covers_g1_to_g5_and_is_at_most_1500_lines
 
 def test_every_guarantee_names_a_function_and_a_test_that_exist():
     sections = dict(re.findall(r"### G(\d+)\.(.*?)(?=\n##)", THREAT_MODEL, re.DOTALL))
-    assert list(sections) == [str(number) for number in (*range(1, 13), 14)]
+    assert list(sections) == [str(number) for number in range(1, 15)]
     assert all("::test_" in text and re.search("::(?!test_)", text) for text in sections.values())
     assert [r for r in re.findall(r"`(\S+\.py::\S+)`", THREAT_MODEL) if not is_defined(r)] == []
     assert not is_defined("sglang/hooks.py::verify_nothing")

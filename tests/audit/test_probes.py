@@ -33,7 +33,7 @@ def test_a_shared_cache_is_a_leak_and_the_audit_stays_within_its_bounds(toy):
     report = run_audit(toy.settings(max_trials=25))
     assert report.verdict is Verdict.LEAK
     assert "A 25, B 25" in by_check(report)[ROUTE].evidence
-    assert report.requests == len(toy.requests) <= (4 + 7) * 25 + 100
+    assert report.requests == len(toy.requests) <= (4 + 7 + 8) * 25 + 120
     assert not any("flush" in request.path for request in toy.requests)
 
 

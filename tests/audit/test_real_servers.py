@@ -29,6 +29,8 @@ CHECKS = {
 }
 # Stock SGLang gets these wrong only under a retraction, or for a prompt that is cut into chunks.
 BATCH_VALUES = {"batch: prompt logprobs", "batch: hidden states"}
+# One server has no routing that could leak.
+ROUTING = {"routing: /v1/completions", "routing: /v1/chat/completions"}
 
 
 def audit(server, key_a, key_b):
@@ -46,7 +48,7 @@ def test_the_audit_finds_every_leak_of_stock_sglang():
         code, checks = audit(server, "key-of-a", "key-of-b")
     assert code == 1
     assert checks[Verdict.LEAK] >= CHECKS | {"streaming session"}
-    assert checks[Verdict.ISOLATED] <= BATCH_VALUES
+    assert checks[Verdict.ISOLATED] <= BATCH_VALUES | ROUTING
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +64,7 @@ def test_the_audit_finds_kvguard_isolated(guarded):
     server, keys = guarded
     code, checks = audit(server, keys["acme"], keys["globex"])
     assert code == 0
-    assert checks[Verdict.ISOLATED] >= CHECKS | BATCH_VALUES
+    assert checks[Verdict.ISOLATED] >= CHECKS | BATCH_VALUES | ROUTING
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,9 @@ import torch
 import transformers
 from traffic import CHECK_BYTES, make_policy
 
+from kvguard.policy import Caller, edits
 from kvguard.sglang.features.disaggregation import holds
-from kvguard.testing import Fault, tiny_model
+from kvguard.testing import Fault, fleet, tiny_model
 from kvguard.testing.pair import TransferFaults, serve_pair
 from kvguard.testing.server import bearer, greedy
 
@@ -26,7 +27,9 @@ _rooms = itertools.count(1)
 
 @pytest.fixture(scope="module")
 def policy(tmp_path_factory):
-    return make_policy(tmp_path_factory.mktemp("policy"), {"acme": "", "globex": ""}, CHECK_BYTES)
+    created = make_policy(tmp_path_factory.mktemp("policy"), {"acme": "", "globex": ""}, CHECK_BYTES)
+    edits.add_key(created.path, Caller("router"))
+    return created
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +156,20 @@ def test_the_owner_hits_and_another_tenant_does_not(harness, stock):
     assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [0, 0, 144]
     assert [reply["output_ids"] for reply in replies] == [stock(ids, 8)] * 3
     assert not harness.pair.router.post("/generate", None, greedy(ids, 1)).is_success
+
+
+def test_behind_nginx_and_the_edge_the_pair_keeps_tenants_and_salts_apart(harness, policy, stock):
+    ids, router = prompt(150), harness.pair.router
+    with fleet.serve_edge(policy.path) as edge, fleet.serve_nginx(edge, router, [router]) as front:
+        asks = [(harness.acme, {}), (harness.globex, {}), (None, {"X_Api_Key": harness.acme})]
+        asks += [(harness.acme, {"X_Cache_Salt": "own"})] * 2
+        replies = [front.post("/generate", key, greedy(ids, 4), **headers).json() for key, headers in asks]
+        assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [0, 0, 144, 0, 144]
+        assert [reply["output_ids"] for reply in replies] == [stock(ids, 4)] * 5
+        streamed = front.post("/generate", harness.acme, greedy(ids, 4) | {"stream": True})
+        assert streamed.text.endswith("data: [DONE]\n\n")
+        assert front.post("/generate", "wrong", greedy(ids, 1)).status_code == 401
+        assert front.post("/generate", harness.acme, greedy(ids, 1) | {"cache_salt": "dropped"}).is_error
 
 
 def test_churn_gives_stock_tokens_and_no_false_alarm(harness, stock):

@@ -68,7 +68,8 @@ def test_the_identity_carries_tenant_user_and_hints_and_shows_none_of_them(site)
 
 
 def test_every_field_of_a_principal_crosses(site):
-    made = Principal("acme", "lone \ud800", site.keys["acme"])
+    made = Principal("acme", "lone \ud800", site.keys["gateway"], "pro", "gateway")
+    assert None not in dataclasses.astuple(made)
     read = site.read(sign(site.edge.policy.keyring, made, Hints())).principal
     assert dataclasses.astuple(read) == dataclasses.astuple(made)
 
@@ -108,6 +109,19 @@ def test_a_policy_without_a_routers_key_accepts_no_identity_and_starts_no_edge(s
         site.read(value)
     with pytest.raises(PolicyError, match="key add --router"):
         Edge(Policy.load(site.path))
+
+
+def test_a_server_that_has_no_hook_takes_no_identity_from_one(site):
+    with pytest.raises(Refusal, match="not valid"):
+        site.read(sign(site.edge.policy.keyring, Principal("acme", source="hook"), Hints()))
+
+
+def test_a_request_without_a_key_is_the_anonymous_tenants_and_a_wrong_key_is_not(site):
+    site.path.write_text('anonymous_tenant = "globex"\n' + site.path.read_text())
+    asyncio.run(site.edge.poll())
+    principal = site.read(site.identity(None)).principal
+    assert (principal.tenant, principal.source) == ("globex", "anonymous")
+    assert site.ask("wrong").headers["x-kvguard-status"] == "401"
 
 
 def test_only_a_routers_key_may_stand_before_an_identity(site):

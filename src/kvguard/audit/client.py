@@ -126,7 +126,8 @@ class Client:
         """Make the server's text fit for a report: one short printable line with no part of a key in it."""
         text = "".join(c for c in " ".join(text[: 10 * _QUOTE_LENGTH].split()) if c.isprintable())
         hidden: set[int] = set()
-        for key in (self.settings.a.key, self.settings.b.key):
+        callers = (self.settings.a, self.settings.b, self.settings.operator)
+        for key in (caller.key for caller in callers if caller is not None):
             # Fragments, since servers echo keys cut short or escaped.
             width = min(len(key), _KEY_FRAGMENT)
             for start in range(len(text) - width + 1):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from kvguard.audit.statistics import Comparison, Plan
@@ -32,7 +32,7 @@ class Samples:
 class Measurement:
     trials: int
     control: Comparison
-    """A's own repeat against a miss."""
+    """A's own repeat against a miss. For routing, how often B stays on its replica unless A has acted."""
     cross: Comparison
     """B's copy of A's prompt against a miss."""
     seconds: Samples | None = None
@@ -55,6 +55,28 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Subject:
+    """One audited server, as its status describes it."""
+
+    url: str
+    kvguard: str | None = None
+    sglang: str | None = None
+    policy: str | None = None
+    """The fingerprint of the policy in force."""
+    guarded: list[str] = field(default_factory=list)
+    given_up: list[str] = field(default_factory=list)
+    error: str | None = None
+
+    def __str__(self) -> str:
+        if self.error is not None:
+            return f"{self.url}: {self.error}"
+        versions = f"kvguard {self.kvguard}" + (f", SGLang {self.sglang}" if self.sglang else "")
+        lists = (("Guarded", self.guarded), ("Given up", self.given_up))
+        listed = "".join(f" {name}: {'; '.join(items)}." for name, items in lists if items)
+        return f"{self.url}: {versions}, policy {self.policy}.{listed}"
+
+
+@dataclass(frozen=True)
 class Report:
     url: str
     model: str | None
@@ -66,6 +88,11 @@ class Report:
     same_caller: bool
     plan: Plan
     findings: list[Finding]
+    finished: str = ""
+    kvguard: str = ""
+    """The version of the audit itself."""
+    servers: list[Subject] = field(default_factory=list)
+    """As they were at the start. Empty without a metrics key."""
 
     @property
     def verdict(self) -> Verdict:

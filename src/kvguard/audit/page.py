@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from kvguard.audit.findings import Report, Samples
+from kvguard.audit.routing import CHECK as ROUTING
 from kvguard.audit.statistics import CONFIDENCE
 
 _A, _B = "#0072b2", "#d55e00"
@@ -26,7 +27,8 @@ def render_page(report: Report) -> str:
         for finding in report.findings
         if finding.measurement and finding.measurement.seconds
     ]
-    return environment.get_template("page.html").render(report=report, charts=charts, confidence=CONFIDENCE)
+    page = environment.get_template("page.html")
+    return page.render(report=report, charts=charts, confidence=CONFIDENCE, routing=ROUTING)
 
 
 def _chart(seconds: Samples) -> str:

@@ -87,7 +87,8 @@ def judge(check: str, trials: Trials, plan: Plan) -> tuple[Finding, bool]:
     if trials.counts_show_leak(plan):
         return Finding(check, Verdict.LEAK, counted, measurement=seen), True
     if plan.clears(seen.control, seen.cross):
-        return Finding(check, Verdict.ISOLATED, f"{counted} Only A is faster.", measurement=seen), True
+        evidence = f"{counted} Only A is faster.{_explain_stray_hits(trials) if cross_hits else ''}"
+        return Finding(check, Verdict.ISOLATED, evidence, measurement=seen), True
     if plan.detects(seen.control):
         evidence = f"{counted} B's AUC may be as high as {seen.cross.high:.2f}."
         advice = f"Raise --max-trials to {4 * len(trials)}, or run the audit when the server is quieter."
@@ -99,3 +100,12 @@ def judge(check: str, trials: Trials, plan: Plan) -> tuple[Finding, bool]:
         advice = 'Use a key A whose prompts are cached (not scope = "request"), or raise --prompt-tokens.'
     hopeless = not own_hits and not plan.detects(seen.control) and seen.control.high < _DEAD_CONTROL
     return Finding(check, Verdict.INCONCLUSIVE, evidence, advice, seen), hopeless
+
+
+def _explain_stray_hits(trials: Trials) -> str:
+    counts = trials.cached_tokens
+    excess = max(counts.b_same) - max(counts.a_first + counts.b_fresh)
+    return (
+        f" B's count is chance: random prompts may begin like one that B itself sent. It gained at most "
+        f"{excess:.0f} tokens over a miss."
+    )

@@ -6,14 +6,16 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 from functools import partial
+from importlib.metadata import version
 
-from kvguard.audit import access, batches, handles, order, request_ids
+from kvguard.audit import access, batches, handles, order, request_ids, routing
 from kvguard.audit.client import Client, ProbeError
 from kvguard.audit.findings import Finding, Report, Verdict
 from kvguard.audit.reuse import check_reuse
 from kvguard.audit.routes import Route, find_model, find_routes
 from kvguard.audit.settings import Settings
 from kvguard.audit.statistics import Plan
+from kvguard.audit.subjects import describe_servers
 
 Progress = Callable[[str, int, int, int], None]
 """Called with the current check, the checks done, the checks in all, and the requests sent."""
@@ -54,11 +56,14 @@ async def _audit(settings: Settings, progress: Progress | None) -> Report:
     async with contextlib.aclosing(Client(settings)) as client:
         model = await find_model(client)
         routes, others = await find_routes(client, model)
-        # Times and counts on each route, and response order.
-        plan = Plan.of(settings, measurements=2 * len(routes) + 1)
+        servers, routed = await describe_servers(settings), routing.routes_to_check(routes)
+        # Times and counts on each route, response order, and routing.
+        plan = Plan.of(settings, measurements=2 * len(routes) + 1 + len(routed))
         for route in routes:
             checks[route.path] = partial(check_reuse, client, route, plan, advance)
         checks[order.CHECK] = partial(order.check_order, client, routes[0], plan, advance)
+        for name, route in routed.items():
+            checks[name] = partial(routing.check_routing, client, route, name, plan, advance)
         by_path = {route.path: route for route in routes}
 
         def add(features: Sequence[_Feature]) -> None:
@@ -94,4 +99,7 @@ async def _audit(settings: Settings, progress: Progress | None) -> Report:
         same_caller=settings.a == settings.b,
         plan=plan,
         findings=sorted(findings + others, key=lambda finding: list(Verdict).index(finding.verdict)),
+        finished=datetime.now(UTC).isoformat(timespec="seconds"),
+        kvguard=version("kvguard"),
+        servers=servers,
     )

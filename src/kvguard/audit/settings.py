@@ -50,9 +50,14 @@ class Settings:
     timeout: float = 120
     batch_outputs: bool = False
     """Also look for outputs that cross a batch. That can stop a server which kvguard does not guard."""
+    operator: Caller | None = None
+    """A metrics key. With it, the report records each server's versions, policy and guards."""
+    status_urls: tuple[str, ...] = ()
+    """The servers to ask for that, where `url` is a proxy's."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "url", _server_root(self.url))
+        object.__setattr__(self, "status_urls", tuple(map(_server_root, self.status_urls)))
         for name, low, high in (
             ("prompt_tokens", 64, 100_000),
             ("max_trials", MIN_TRIALS, 10_000),

@@ -60,6 +60,18 @@ def compare_order(hit_came_first: Sequence[bool], confidence: float) -> Comparis
     return Comparison(p_value, wins / trials, float(interval.low), float(interval.high))
 
 
+def compare_outcomes(treated: Sequence[bool], untreated: Sequence[bool], confidence: float) -> Comparison:
+    """Compare yes-or-no outcomes in pairs, by a two-sided sign test. A tie counts as half in the AUC."""
+    pairs, trials = list(zip(treated, untreated, strict=True)), len(treated)
+    more, fewer = pairs.count((True, False)), pairs.count((False, True))
+    p_value = float(stats.binomtest(more, more + fewer).pvalue) if more + fewer else 1.0
+    gain, loss = (
+        stats.binomtest(n, trials).proportion_ci(confidence, method="wilson") for n in (more, fewer)
+    )
+    low, high = float(1 + gain.low - loss.high) / 2, float(1 + gain.high - loss.low) / 2
+    return Comparison(p_value, (1 + (more - fewer) / trials) / 2, low, high)
+
+
 @dataclass(frozen=True)
 class Plan:
     """When to test the trials so far, fixed before the first one.
@@ -83,6 +95,11 @@ class Plan:
         # "Isolated" needs every measurement to pass, so the intervals need no split over measurements.
         confidence = 1 - (1 - CONFIDENCE) / len(looks)
         return cls(tuple(looks), settings.alpha / measurements / len(looks), confidence, settings.effect)
+
+    def with_looks(self, looks: tuple[int, ...]) -> "Plan":
+        """The same chances of error, split over other looks."""
+        part = len(self.looks) / len(looks)
+        return Plan(looks, self.level * part, 1 - (1 - self.confidence) * part, self.effect)
 
     def detects(self, comparison: Comparison) -> bool:
         return comparison.p_value <= self.level

@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvguard.audit.findings import Report, Verdict
+from kvguard.audit.routing import CHECK as ROUTING
 
 _STYLES = {
     Verdict.LEAK: "bold red",
@@ -27,7 +28,9 @@ def print_report(report: Report, console: Console) -> None:
             unserved.append(finding.check)
             continue
         evidence = Text(finding.evidence)
-        if seen:
+        if seen and finding.check.startswith(ROUTING):
+            evidence.append(f"\nAUC: {seen.cross}", "dim")
+        elif seen:
             evidence.append(f"\n{seen.trials} trials. AUC: A {seen.control}, B {seen.cross}", "dim")
         if finding.advice:
             evidence.append(f"\nTo settle it: {finding.advice}", "yellow")
@@ -35,7 +38,10 @@ def print_report(report: Report, console: Console) -> None:
     console.print(table)
     if unserved:
         console.print(Text(f"Not served, so not checked: {', '.join(unserved)}.", "dim"))
-    console.print(Text(f"{report.requests:,} requests in {report.seconds:.0f} s.", "dim"))
+    for server in report.servers:
+        console.print(Text(str(server), "dim"))
+    run = f"{report.requests:,} requests in {report.seconds:.0f} s from {report.started}"
+    console.print(Text(f"{run}, by kvguard {report.kvguard}.", "dim"))
     console.print(
         Text.assemble("Verdict: ", (report.verdict, _STYLES[report.verdict]), f". {report.summary}")
     )

@@ -15,7 +15,9 @@ from kvguard.cli.demo import demo
 from kvguard.cli.edge import edge
 from kvguard.cli.init import init
 from kvguard.cli.purge import purge
+from kvguard.cli.register import register
 from kvguard.cli.serve import serve
+from kvguard.cli.status import status
 from kvguard.errors import KvguardError
 from kvguard.policy.reading import redact
 
@@ -28,8 +30,10 @@ app.command()(init)
 app.command(cls=CheckCommand)(check)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
 app.command()(edge)
+app.command()(register)
 app.add_typer(tenant.app, name="tenant")
 app.add_typer(key.app, name="key")
+app.command()(status)
 app.command()(purge)
 app.command()(audit)
 app.command()(demo)

@@ -15,7 +15,7 @@ _WRONG_CALL = 2
 
 
 def audit(
-    url: Annotated[str, typer.Option(help="Your server. Nothing else is contacted.")],
+    url: Annotated[str, typer.Option(help="Your server, or the address that tenants get.")],
     json: Annotated[Path | None, typer.Option(help="Write the report here as JSON.")] = None,
     html: Annotated[Path | None, typer.Option(help="Write the report here as one page.")] = None,
     model: Annotated[str | None, typer.Option(help="By default, the first that the server lists.")] = None,
@@ -35,23 +35,31 @@ def audit(
             help="Look for outputs that cross a batch. Off by default: it can stop an unguarded server.",
         ),
     ] = False,
+    status_urls: Annotated[
+        list[str] | None,
+        typer.Option("--status-url", help="A server whose status the report records. By default, --url."),
+    ] = None,
 ) -> None:
     """Check from outside that a server you run keeps two callers apart.
 
-    Their keys come from KVGUARD_KEY_A and KVGUARD_KEY_B.
+    Their keys come from KVGUARD_KEY_A and KVGUARD_KEY_B. With KVGUARD_METRICS_KEY, the report also records
+    each server's versions, policy and guards.
 
     Exits 0 (isolated), 1 (leak), 2 (wrong call) or 3 (inconclusive).
     """
     from rich.console import Console
 
-    from kvguard.audit import AuditError, Settings
+    from kvguard.audit import AuditError, Caller, Settings
     from kvguard.audit.terminal import print_report
 
     try:
         a, b = _caller("A", user_a, tenant_a), _caller("B", user_b, tenant_b)
-        settings = Settings(
-            url, a, b, model, prompt_tokens, max_trials, effect, alpha, timeout, batch_outputs
-        )
+        metrics_key = os.environ.get("KVGUARD_METRICS_KEY", "").strip()
+        if status_urls and not metrics_key:
+            raise AuditError("--status-url needs a metrics key in KVGUARD_METRICS_KEY")
+        limits = (prompt_tokens, max_trials, effect, alpha, timeout)
+        operator = Caller(metrics_key) if metrics_key else None
+        settings = Settings(url, a, b, model, *limits, batch_outputs, operator, tuple(status_urls or ()))
         _check_outputs([path for path in (json, html) if path])
         report = _run(settings)
         print_report(report, Console())

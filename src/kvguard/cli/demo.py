@@ -3,15 +3,23 @@
 import contextlib
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
 
 import typer
 
+from kvguard.cli.demo_fleet import demo_fleet
 from kvguard.cli.output import print_table, remark
 from kvguard.policy.files import create
 
 
-def demo() -> None:
+def demo(
+    fleet: Annotated[
+        bool, typer.Option("--fleet", help="Show a router leak. Needs nginx and sglang-router.")
+    ] = False,
+) -> None:
     """Show stock SGLang leak between two tenants, and kvguard hold. Exits with 1 if kvguard does not."""
+    if fleet:
+        return demo_fleet()
     from rich.console import Console
 
     from kvguard.testing import demo as experiments

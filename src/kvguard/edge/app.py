@@ -85,7 +85,7 @@ class Edge:
                 raise route_closed()
         except Refusal as refusal:
             return await respond(send, refusal.status_code, refusal.headers(), refusal.body("native"))
-        policy = self.policy
+        policy, keys = self.policy, key_set_of(self.policy)
         status = {
             "version": STATUS_FORMAT,
             "kvguard": version("kvguard"),
@@ -97,6 +97,7 @@ class Edge:
                 "error": self._error,
             },
             "policy_tightened": self._watcher.tightened,
+            "jwt": keys and {"error": keys.error},
             "admitted": self._admitted,
             "refusals": self._refusals,
         }
@@ -146,6 +147,7 @@ class Edge:
 
 
 def _vet(policy: Policy) -> IdentityHook | None:
+    """Raises PolicyError if the hook or the provider's key file is unusable."""
     check_key_file(policy)
     return load_identity_hook(policy)
 

@@ -1,5 +1,6 @@
 """The routing key (G13): all that a choice of replica may know of a request. It holds nothing of a prompt."""
 
+import functools
 from dataclasses import dataclass
 
 from kvguard.policy import Keyring, Tenant
@@ -64,7 +65,12 @@ def routing_key(keyring: Keyring, tenant: Tenant, user: str | None, conversation
 
     Both hashes are keyed and cover the share, so equal names in two shares give unrelated keys.
     """
-    share, part = utf8(tenant.share), b""
+    return _derive(keyring, tenant.share, user, conversation)
+
+
+@functools.lru_cache(4096)
+def _derive(keyring: Keyring, share_name: str, user: str | None, conversation: str | None) -> str:
+    share, part = utf8(share_name), b""
     if conversation or user:
         named = (b"conversation", utf8(conversation)) if conversation else (b"user", utf8(user or ""))
         part = b"%d" % (int.from_bytes(keyring.mac("spread", share, *named)[:8]) % KEYS_PER_SHARE)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
-from kvguard.policy import Keyring, Policy
+from kvguard.policy import Caller, Keyring, Policy
 from kvguard.policy.keyring import utf8
 from kvguard.serving.identity.context import Principal
 from kvguard.serving.identity.headers import MAX_HEADER_BYTES, RawHeaders
@@ -28,6 +28,7 @@ SALT_MARK = b"~salted"
 """The proxy appends this if the body has a `cache_salt`. It needs no signature: it can only refuse."""
 
 _START = b"Bearer kvi1_"
+_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 _FIELDS = tuple(field.name for field in dataclasses.fields(Principal))
 
 
@@ -40,9 +41,7 @@ def sign(keyring: Keyring, principal: Principal, hints: Hints, seconds: float = 
     """Return the value of the Authorization header."""
     # A field that is unset is left out, so that an older server refuses only what it could not honour.
     fields = {name: value for name in _FIELDS if (value := getattr(principal, name)) is not None}
-    text = json.dumps(
-        [time.time() + seconds, fields, hints.conversation, hints.cache_salt], ensure_ascii=False
-    )
+    text = _to_json([int(time.time()) + seconds, fields, hints.conversation, hints.cache_salt])
     return _START + base64.urlsafe_b64encode(_cipher(keyring).encrypt(utf8(text), None))
 
 
@@ -82,10 +81,11 @@ def is_router(policy: Policy, authorization: bytes) -> bool:
 
 def _check_still_vouched_for(policy: Policy, principal: Principal) -> None:
     """The server's own policy has the last word, so a revocation waits neither for expiry nor for an edge."""
-    if principal.key is None:
-        return
-    caller = policy.authenticate(principal.key)
-    if caller is None or not (caller.role == "gateway" or caller.tenant == principal.tenant):
+    if principal.source == "hook" and policy.identity_hook is None:
+        raise unknown_key()
+    # `look_up` judges tokens and the anonymous tenant.
+    wanted = Caller("gateway") if principal.source == "gateway" else Caller("tenant", principal.tenant)
+    if principal.key is not None and policy.authenticate(principal.key) != wanted:
         raise unknown_key()
 
 

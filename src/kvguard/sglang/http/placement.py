@@ -11,10 +11,9 @@ from kvguard.sglang.http.objects import TokenizedInput, TokenizerManager
 
 
 @functools.cache
-def _placement(manager: TokenizerManager) -> Placement | None:
+def _placement(replicas: int, method: str) -> Placement | None:
     """None with one replica, or where the operator names one of SGLang's methods. Those are blind too."""
-    replicas = get_parallel().num_dp_ranks
-    return Placement(replicas) if replicas > 1 and manager.server_args.load_balance_method == "auto" else None
+    return Placement(replicas) if replicas > 1 and method == "auto" else None
 
 
 class Placements:
@@ -22,7 +21,7 @@ class Placements:
 
     def __init__(self, manager: TokenizerManager, context: RequestContext) -> None:
         self._keyring, self._context = manager.kvguard_tenancy.policy.keyring, context
-        self._placement = _placement(manager)
+        self._placement = _placement(get_parallel().num_dp_ranks, manager.server_args.load_balance_method)
         self._taken: list[tuple[str, int, int]] = []
 
     def place(self, tokenized: TokenizedInput, sequences: int) -> None:
