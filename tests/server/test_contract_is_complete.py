@@ -21,6 +21,10 @@ NOT_SGLANGS = (
     *("hf_config.vision_config", "getattr.spatial_merge_size", "_Tokenizer.encode"),  # transformers'
     *("route.dependant", "field._type_adapter", "adapter.validator", "request._json"),  # FastAPI's
     *("error.loc", "error.msg", "formatter.use_colors"),  # pydantic's and uvicorn's
+    *("message.body", "message.more_body", "router.lifespan_context"),  # ASGI's and Starlette's
+    *("protobuf.*", "error.code"),  # the gRPC protocol's, and that of an HTTP error
+    "_pinned.with_hard_pin",  # Mooncake's
+    *("ropes.q_rope", "ropes.k_rope"),  # SGLang passes them as **kwargs, and the stand-in raises without them
     "parser._actions",  # argparse's
     "cuda.synchronize",  # torch's
     "chosen._replace",  # a named tuple's

@@ -105,7 +105,7 @@ def options():
 
 
 def skip_if_absent(line):
-    names = {word.removeprefix("--").partition("=")[0].replace("-", "_") for word in line.split()}
+    names = {word.removeprefix("--").partition("=")[0].strip(",").replace("-", "_") for word in line.split()}
     if names & ABSENT:
         pytest.skip(f"SGLang {versions.VERSION} has no {names & ABSENT}")
 
@@ -196,7 +196,11 @@ REFUSED = {
         "SGLANG_LOG_REQUEST_HEADERS=X-Api-Key",
     ],
     "Rust server": ["SGLANG_RUST_SERVER=1"],
-    "gRPC": ["--grpc-mode", "--smg-grpc-mode", "--grpc-port 50051"],
+    "Native gRPC": ["--grpc-port 50051"],
+    "gRPC with other features": [
+        "--smg-grpc-mode, with --disaggregation-mode decode",
+        "--smg-grpc-mode, with --enable-http2",
+    ],
     "Sidecar": ["--sidecar my.module"],
     "Ray": ["--use-ray"],
     "Custom logit processors": ["--enable-custom-logit-processor"],
@@ -208,7 +212,11 @@ REFUSED = {
         *("--encoder-only", "--language-only", "--enable-mm-global-cache", "--enable-prefix-mm-cache")
     ],
     "Sessions that keep KV": ["--enable-streaming-session", "--enable-session-radix-cache"],
-    "Pipeline parallelism": ["--pp-size 2", "--pipeline-parallel-size 2", "--pp-s 2"],
+    "Pipeline parallelism with other features": [
+        f"{stages} 2, with {other}"
+        for stages in ("--pp-size", "--pipeline-parallel-size", "--pp-s")
+        for other in ("--enable-hierarchical-cache", "--dp-size 2", "--enable-lora")
+    ],
     "Distributed-weight data parallelism": ["--dwdp-size 2"],
     "Attention data parallelism with other features": [
         f"--attn-dp-size 2, with {other}"
@@ -218,7 +226,8 @@ REFUSED = {
             "--enable-return-routed-experts",
         )
     ],
-    "Context parallelism": ["--dcp-size 2", "--attn-cp-size 2"],
+    "Prefill context parallelism": ["--attn-cp-size 2"],
+    "Decode context parallelism with other features": ["--dcp-size 2, with --enable-hierarchical-cache"],
     "Elastic expert parallelism": ["--elastic-ep-backend mooncake"],
     "Other KV layouts": [
         *("--enable-unified-memory", "--enable-page-major-kv-layout", "--enable-hisparse"),
@@ -264,7 +273,7 @@ REFUSED = {
         "--enable-hierarchical-cache, with --disaggregation-mode decode",
         "--hicache-storage-backend file, with --disaggregation-mode decode",
     ],
-    "Other HiCache storage": ["--hicache-storage-backend mooncake"],
+    "Other HiCache storage": ["--hicache-storage-backend hf3fs"],
     "Storage shared across topologies": ["--hicache-storage-key-scheme unified"],
     "HiCache as a buffer": ["--hicache-host-memory-mode buffer_only"],
     "External KV stores": ["--enable-lmcache", "--enable-flexkv", "--enable-unified-cache-external-linker"],
@@ -285,11 +294,13 @@ def test_a_refusal_names_the_flag_and_the_reason(refusal, subtests):
 
 
 def test_all_obstacles_are_listed_at_once():
-    server_args = parse("--pp-size=2 --use-ray --enable-lmcache --enable-flexkv --radix-cache-backend other")
+    server_args = parse(
+        "--dwdp-size=2 --use-ray --enable-lmcache --enable-flexkv --radix-cache-backend other"
+    )
     assert found(server_args) == {
         "Unguarded radix cache": "--radix-cache-backend other",
         "Ray": "--use-ray",
-        "Pipeline parallelism": "--pp-size 2",
+        "Distributed-weight data parallelism": "--dwdp-size 2",
         "External KV stores": "--enable-lmcache and --enable-flexkv",
     }
     with pytest.raises(UnguardedError) as error:
@@ -303,14 +314,15 @@ def test_a_policy_needs_the_backend():
 
 
 def test_a_key_of_a_config_file_and_a_keyword_are_named_as_such(tmp_path):
-    (tmp_path / "server.yaml").write_text(f"pipeline-parallel-size: 2\napi-key: {SECRET}\ndcp-size: 4\n")
-    assert found(parse(f"--config {tmp_path}/server.yaml --dcp-size 2")) == {
-        "SGLang's own keys": "api-key: <hidden> in the --config file",
-        "Pipeline parallelism": "pipeline-parallel-size: 2 in the --config file",
-        "Context parallelism": "--dcp-size 2",
+    (tmp_path / "server.yaml").write_text(f"dwdp-size: 2\napi-key: {SECRET}\ngrammar-backend: xgrammar\n")
+    keys = "SGLang's own keys"
+    assert found(parse(f"--config {tmp_path}/server.yaml --grammar-backend outlines")) == {
+        keys: "api-key: <hidden> in the --config file",
+        "Distributed-weight data parallelism": "dwdp-size: 2 in the --config file",
+        "Outlines grammars": "--grammar-backend outlines",
     }
-    keywords = ServerArgs(model_path="dummy", radix_cache_backend="kvguard", pp_size=2, api_key=SECRET)
-    assert found(keywords) == {"SGLang's own keys": "api_key=<hidden>", "Pipeline parallelism": "pp_size=2"}
+    keywords = ServerArgs(model_path="dummy", radix_cache_backend="kvguard", dwdp_size=2, api_key=SECRET)
+    assert found(keywords) == {keys: "api_key=<hidden>", "Distributed-weight data parallelism": "dwdp_size=2"}
 
 
 def test_a_users_text_stays_on_one_short_line():

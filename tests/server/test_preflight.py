@@ -313,3 +313,37 @@ def test_the_benchmark_counts_each_commands_level(tmp_path):
     published, updated, *_ = BENCH["totals"](rows).values()
     assert (list(published.values()), list(updated.values())) == ([1, 1, 2], [2, 1, 1])
     assert (rows[0]["gpu"], rows[0]["config"]) == ("b200", "a stand-in for pool `mla`")
+
+
+@pytest.mark.parametrize(
+    ("model", "line", "policy", "obstacles"),
+    [
+        ("mamba", "--pp-size 2", "", []),
+        ("swa", "--pp-size 2", "", ["Pipeline parallelism on this model"]),
+        ("mha", "--pp-size 2", CHECK_BYTES, ["Byte checks in a pipeline"]),
+        (
+            "mha",
+            "--pp-size 2",
+            '\n[guard]\non_violation = "log"\n',
+            ["Only logging violations in a pipeline"],
+        ),
+        (
+            "mamba",
+            "--tp 2 --dcp-size 2 --attention-backend triton",
+            "",
+            [
+                "Decode context parallelism on this model",
+                "Decode context parallelism with this attention backend",
+            ],
+        ),
+        ("mla", "--tp 2 --dcp-size 2 --attention-backend flashmla", "", []),
+        (
+            "mla",
+            "--tp 2 --dcp-size 2 --attention-backend fa3",
+            "",
+            ["Decode context parallelism with this attention backend"],
+        ),
+    ],
+)
+def test_stages_and_spread_pages_depend_on_the_model_and_the_policy(judge, model, line, policy, obstacles):
+    assert named(judge(line, model, policy)) == obstacles

@@ -53,7 +53,7 @@ class _Gated:
     """With a comparison: the node that each request held."""
     holds_back: bool = True
     """Whether the requests' pages may be cached or freed only once this is settled."""
-    agreement: "_Agreement | None" = None
+    agreement: "Agreement | None" = None
 
 
 @dataclass(slots=True)
@@ -66,7 +66,7 @@ class _Forward:
     flags: Readback | None = None
 
 
-_Agreement = tuple[Faults, Callable[[], list[int]] | None]
+Agreement = tuple[Faults, Callable[[], list[int]] | None]
 """This rank's faults, and what waits for all ranks'. That is None if no rank can have found anything."""
 
 
@@ -242,14 +242,14 @@ class PageGuard:
             serial = claim_of(requests[index]).serial
             wrong_from[serial] = min(start, wrong_from.get(serial, start))
 
-    def _propose(self, found: Faults) -> _Agreement:
+    def _propose(self, found: Faults) -> Agreement:
         stray = self.ledger.saw_stray
         if self.ranks.alone and not stray and not np.count_nonzero(found):
             return found, None
         return found, self.ranks.start([*found.tolist(), stray])
 
     def _conclude(
-        self, requests: list[Request], nodes: Sequence[int | None], agreement: _Agreement
+        self, requests: list[Request], nodes: Sequence[int | None], agreement: Agreement
     ) -> list[int]:
         """Fail the bad requests, on every rank, and return their places in the batch."""
         found, wait = agreement

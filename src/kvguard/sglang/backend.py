@@ -26,6 +26,9 @@ from kvguard.policy import Policy, PublicPrefix
 from kvguard.sglang import versions
 from kvguard.sglang.features import hicache, kv_events, states, windows
 from kvguard.sglang.features.compression import CompressedPool
+from kvguard.sglang.features.pipeline.guard import StageCache, StageGuard, StageHealer
+from kvguard.sglang.features.pipeline.pipeline import Pipeline
+from kvguard.sglang.features.pipeline.stages import Stages
 from kvguard.sglang.flags import features
 from kvguard.sglang.flags.launch import Launch
 from kvguard.sglang.flags.obstacle import in_the_way
@@ -49,7 +52,9 @@ def create(ctx: Any) -> GuardedRadixCache:
     allocator, runner = ctx.params.token_to_kv_pool_allocator, ctx.tp_worker.model_runner
     buffers = layouts.page_buffers(allocator)
     given_up = families.check_model(ctx, policy)
-    overlaps = runner.device == "cuda" and not setting("disable_overlap_schedule")
+    stages = Stages(ctx.params.tp_cache_group) if setting("pp_size") > 1 else None
+    overlaps = runner.device == "cuda" and (stages is not None or not setting("disable_overlap_schedule"))
+    plain_cache = GuardedRadixCache if stages is None else StageCache
     forward_stream = runner.forward_stream if overlaps else None
     # A Mamba model saves its state only at multiples of this.
     grid = mamba_checkpoint_grid(allocator.page_size) if ctx.is_hybrid_ssm else allocator.page_size
@@ -83,9 +88,10 @@ def create(ctx: Any) -> GuardedRadixCache:
         lambda params, cache_class: create_unified_radix_cache(
             dataclasses.replace(ctx, params=params), cache_class=cache_class
         ),
-        hicache.TieredRadixCache if ctx.enable_hierarchical_cache else GuardedRadixCache,
+        hicache.TieredRadixCache if ctx.enable_hierarchical_cache else plain_cache,
         forward_stream,
         get_parallel().dp_rank or 0,
+        stages,
     )
     kv_events.install(runtime)
     hicache.install(runtime, setting)
@@ -119,12 +125,13 @@ def assemble(
     cache_class: type[GuardedRadixCache] = GuardedRadixCache,
     forward_stream: torch.cuda.Stream | None = None,
     replica: int = 0,
+    stages: Stages | None = None,
 ) -> Runtime:
     """Put the runtime together. It needs no model, so tests and benchmarks call this too.
 
     Its cache keeps nothing until it is configured.
     """
-    ranks, guard = Ranks(params.tp_cache_group), None
+    ranks, guard = Ranks(params.tp_cache_group) if stages is None else stages.all_ranks, None
     params.disable = params.disable or kinds.only_windows(params)
     if ledger is not None:
         params.component_registry_override = {
@@ -138,14 +145,19 @@ def assemble(
             checksums = Checksums(layouts.page_buffers(params.token_to_kv_pool_allocator) or ())
             table = params.req_to_token_pool.req_to_token
             byte_check = ByteCheck(checksums, table, ledger.page_size, forward_stream)
-        guard = PageGuard(ledger, incidents, ranks, lambda: cache.tree_core.namespaces(), byte_check)
+        guard_class = PageGuard if stages is None else StageGuard
+        guard = guard_class(ledger, incidents, ranks, lambda: cache.tree_core.namespaces(), byte_check)
         guard.enforce(policy.guard.on_violation == "abort")
     cache: GuardedRadixCache = build(params, functools.partial(cache_class, public=public, guard=guard))
     healer = None if guard is None else Healer(guard, TreeView(cache))
+    if stages is not None and isinstance(guard, StageGuard):
+        healer = StageHealer(guard, TreeView(cache), stages)
     runtime = Runtime(policy, cache, ranks, guard, healer, scrubber, forward_stream)
     first = CompressedPool if compressed.is_compressed(params.token_to_kv_pool_allocator) else FullPool
     runtime.add_pool(first(cache, ledger, scrubber))
     for feature in _POOLS:
         feature.install(runtime)
+    if stages is not None:
+        runtime.add_feature(Pipeline(runtime, stages))
     params.token_to_kv_pool_allocator.kvguard_runtime = runtime
     return runtime

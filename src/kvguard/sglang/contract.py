@@ -415,6 +415,24 @@ _KV_EVENTS = (
     Owner("mem_cache.unified_cache.unified_tree_core_interface", mentions="take"),
 )
 
+_PIPELINE = (Owner("managers.io_struct:TokenizedGenerateReqInput", assigns="sampling_params session_params"),)
+
+_GRPC = (
+    Owner("entrypoints.grpc_server", hooks="serve_grpc@0.5"),
+    Owner("sglang.launch_server", mentions="serve_grpc@0.5"),
+    Owner("server_args:ServerArgs", hooks="url@0.5"),
+    Owner(
+        "managers.tokenizer_manager",
+        mentions="""index completion_tokens output_token_logprobs output_top_logprobs
+            output_token_ids_logprobs input_top_logprobs""",
+    ),
+    Owner(f"{_REQ_TYPES}:FINISH_MATCHED_STR", mentions="matched"),
+)
+
+_MOONCAKE_STORE = (
+    Owner("mem_cache.storage.mooncake_store.mooncake_store:MooncakeBaseStore", hooks="register_buffer"),
+)
+
 _DISAGGREGATION = (
     Owner(
         "disaggregation.prefill:SchedulerDisaggregationPrefillMixin",
@@ -608,7 +626,7 @@ _PROTOCOLS = (
 GUARD = (
     *(*_HTTP_PROCESS, *_MESSAGES, *_MEDIA, *_SCHEDULER, *_OUTPUTS, *_GRAMMARS, *_TREE, *_POOLS),
     *(*_HYBRIDS, *_SPECULATION, *_HICACHE, *_DISAGGREGATION, *_FUSED_ATTENTION, *_PROTOCOLS),
-    *_KV_EVENTS,
+    *(*_KV_EVENTS, *_PIPELINE, *_GRPC, *_MOONCAKE_STORE),
     *_SPARSE,
 )
 """Verified in every guarded server, whichever features it uses."""
@@ -623,6 +641,10 @@ CPU_PLATFORM = (
             supports_speculative_draft_attention_backend get_speculative_cache_locs_fn""",
     ),
     Owner("model_executor.model_runner", mentions="init_backend"),
+    Owner("layers.attention.torch_native_backend:TorchNativeAttnBackend", hooks="__init__"),
+    Owner("layers.attention.base_attn_backend:AttentionBackend", assigns="forward"),
+    Owner("distributed.parallel_state", hooks="initialize_model_parallel", assigns="is_hip"),
+    Owner("distributed.bootstrap", mentions="initialize_model_parallel"),
     Owner("arg_groups.platform_hook", mentions="apply_server_args_defaults"),
     Owner("arg_groups.model_override_base", mentions="get_default_attention_backend"),
     Owner("arg_groups.mamba_hook", mentions="support_mamba_cache_extra_buffer"),
@@ -635,8 +657,14 @@ CPU_PLATFORM = (
     Owner("environ:Envs", assigns="SGLANG_MAMBA_CONV_DTYPE", reads="SGLANG_PLATFORM"),
     Owner("mem_cache.pool_host.base", assigns="HICACHE_HOST_MEMORY_RESERVE_BYTES"),
     Owner("mem_cache.pool_host.base:HostKVCache", assigns="pin_memory"),
-    Owner("mem_cache.pool_host.mha", assigns="transfer_kv_direct"),
-    Owner("mem_cache.pool_host.mla", assigns="transfer_kv_direct"),
+    Owner(
+        "mem_cache.pool_host.mha",
+        assigns="transfer_kv_direct transfer_kv_all_layer_direct_lf_pf transfer_kv_per_layer_direct_pf_lf",
+    ),
+    Owner(
+        "mem_cache.pool_host.mla",
+        assigns="transfer_kv_direct transfer_kv_all_layer_direct_lf_pf transfer_kv_per_layer_direct_pf_lf",
+    ),
     Owner("mem_cache.pool_host.dsa", assigns="transfer_kv_direct"),
     Owner("arg_groups.model_hook", hooks="handle_model_specific_adjustments"),
     Owner("arg_groups.pipeline", mentions="handle_model_specific_adjustments"),

@@ -15,7 +15,7 @@ from kvguard.pages.pool import DevicePool
 from kvguard.pages.ranks import Ranks
 from kvguard.pages.recovery import Healer
 from kvguard.policy import Policy, PublicPrefix
-from kvguard.sglang.protocols import HasAllocator, Req
+from kvguard.sglang.protocols import Batch, HasAllocator, Req
 from kvguard.sglang.tree.radix_cache import GuardedRadixCache
 
 
@@ -24,6 +24,10 @@ class Feature:
 
     def queued(self) -> Sequence[Req]:
         """Return the requests in queues that only this feature has."""
+        return ()
+
+    def running_beside(self, batch: Batch) -> Sequence[Req]:
+        """Return the requests that run in other batches than this one."""
         return ()
 
     def held(self) -> Sequence[Req]:

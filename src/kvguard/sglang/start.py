@@ -8,7 +8,10 @@ from kvguard.errors import KvguardError
 from kvguard.policy import Policy
 from kvguard.sglang import contract, contract_check, cpu, versions
 from kvguard.sglang.features.disaggregation.hooks import HOOKS as DISAGGREGATION_HOOKS
+from kvguard.sglang.features.grpc.hooks import HOOKS as GRPC_HOOKS
 from kvguard.sglang.features.hicache.hooks import HOOKS as HICACHE_HOOKS
+from kvguard.sglang.features.hicache.mooncake_store import HOOKS as MOONCAKE_STORE_HOOKS
+from kvguard.sglang.features.pipeline.hooks import HOOKS as PIPELINE_HOOKS
 from kvguard.sglang.features.replicas.hooks import HOOKS as REPLICA_HOOKS
 from kvguard.sglang.features.sparse.hooks import HOOKS as SPARSE_HOOKS
 from kvguard.sglang.features.speculation.hooks import HOOKS as SPECULATION_HOOKS
@@ -107,8 +110,11 @@ _ALL: tuple[dict[str, Hook], ...] = (
     SESSION_HOOKS,
     REPLICA_HOOKS,
     SPARSE_HOOKS,
+    GRPC_HOOKS,
     HICACHE_HOOKS,
+    MOONCAKE_STORE_HOOKS,
     DISAGGREGATION_HOOKS,
+    PIPELINE_HOOKS,  # outside the scheduler's
     {
         "sglang.srt.server_args.ServerArgs.resolve_once": _resolve_once,
         "sglang.srt.server_args.ServerArgs.check_server_args": _check_server_args,

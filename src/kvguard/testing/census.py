@@ -71,7 +71,7 @@ def _count(
 
 
 def _pages(allocator: Any, *pools: Any) -> list[torch.Tensor]:
-    size, total = allocator.page_size, allocator.size // allocator.page_size + 1
+    size, total = pools[0].page_size, allocator.size // allocator.page_size + 1
     buffers = []
     for pool in pools:
         by_slot = pool.kv_buffer if hasattr(pool, "kv_buffer") else [*pool.k_buffer, *pool.v_buffer]

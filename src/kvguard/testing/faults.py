@@ -77,7 +77,7 @@ class Fault:
 
 
 class Faults:
-    """The injector in one scheduler process. `rank` counts within the replica, or attention group."""
+    """The injector in one scheduler process. `rank` counts within the replica, stage after stage."""
 
     def __init__(self, server: Server, rank: int = 0, replica: int = 0) -> None:
         self._process = server.process

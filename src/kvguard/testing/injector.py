@@ -60,11 +60,13 @@ class _Injector:
         self._owes_census = False
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REP)
         self._transfers = TransferInjector(scheduler)
-        place = f"{get_parallel().dp_rank or 0}-{get_parallel().attn_tp_rank}"
+        parallel = get_parallel()
+        place = f"{parallel.dp_rank or 0}-{parallel.pp_rank * parallel.attn_tp_size + parallel.attn_tp_rank}"
         self._socket.bind(f"ipc://{os.environ['KVGUARD_INJECTOR_FOLDER']}/injector-{place}")
         if scheduler.idle_sleeper is not None:
             scheduler.idle_sleeper.poller.register(self._socket, zmq.POLLIN)
-            if get_parallel().attn_dp_enabled:  # or each request would wait for the other replicas' second
+            # Or each message would wait for the other replicas' second, or for the first stage's.
+            if parallel.attn_dp_enabled or parallel.pp_size > 1:
                 scheduler.idle_sleeper.maybe_sleep = functools.partial(scheduler.idle_sleeper.poller.poll, 20)
 
     def receive(self, original: Hook, messages: list[Any]) -> None:

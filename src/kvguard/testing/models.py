@@ -102,6 +102,23 @@ _FAMILIES |= {
         "linear_value_head_dim": 32,
         "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.25},
     },
+    "mamba_layers": {
+        "model_type": "granitemoehybrid",
+        "num_hidden_layers": 4,
+        "layer_types": ["mamba", "attention"] * 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 256,
+        "attention_multiplier": 0.125,
+        "mamba_expand": 1,
+        "mamba_n_heads": 2,
+        "mamba_d_head": 64,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 64,
+        "tie_word_embeddings": False,
+    },
     "int4": _FAMILIES["gqa"]
     | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}},
     "eagle_draft": _FAMILIES["gqa"]
@@ -214,7 +231,8 @@ def tiny_model(family: str = "gqa", **config: Any) -> Path:
     NEXTN draft that always proposes token 0), "sliding_window" (Mellum),
     "mamba" (Falcon-H1), "vision" (Qwen2-VL), "int4" ("gqa" in AWQ's format), "eagle_draft" (an EAGLE draft
     for "gqa"), "eagle3_draft" or "dspark_draft" (drafts that always propose token 100), or "qwen3_5" (with an
-    MTP layer that proposes the last token again). `config` overrides its Hugging Face configuration.
+    MTP layer that proposes the last token again). "mamba_layers" (Granite 4) has four layers, of Mamba and
+    attention in turn. `config` overrides its Hugging Face configuration.
     "minimax" (M3) and "deepseek_v4" run only with `serve(..., stand_ins=True)`.
     """
     if family not in _FAMILIES:

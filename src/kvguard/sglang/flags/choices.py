@@ -72,9 +72,9 @@ CHOICES: dict[str, Choices] = {
     ),
     "hicache_write_policy": _choices("write_back write_through write_through_selective"),
     "hicache_storage_backend": _choices(
-        "file dynamic",
+        "file dynamic mooncake",
         refused="""
-        aibrix eic fast_file hf3fs kvcr mooncake mori nixl npu_memcache seaweedfs shm sim simm tensorcast
+        aibrix eic fast_file hf3fs kvcr mori nixl npu_memcache seaweedfs shm sim simm tensorcast
         """,
     ),
     "hicache_storage_key_scheme": _choices("rank-suffix", refused="unified"),

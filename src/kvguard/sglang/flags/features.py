@@ -80,7 +80,7 @@ def _other_backend(launch: Launch) -> Iterator[Obstacle]:
 def _refused(launch: Launch) -> Iterator[Obstacle]:
     for refusal in REFUSALS:
         names, partners = _holding(refusal.when, launch.value), _holding(refusal.only_with, launch.value)
-        if not names or (refusal.only_with and not partners):
+        if not names or (refusal.only_with and not partners) or _holding(refusal.unless, launch.value):
             continue
         remedies = [
             refusal.remedy if launch.causes(name) else _UNDO_CHOICE.get(name, _FIND_CHOICE) for name in names

@@ -40,6 +40,7 @@ FEATURES: tuple[Feature, ...] = (
     Feature("Embedding models", any_set("is_embedding"), "real server"),
     Feature("LoRA", any_set("enable_lora", "lora_paths"), "real server"),
     Feature("Stored responses", any_set("enable_response_store"), "real server"),
+    Feature("gRPC", any_set("smg_grpc_mode"), "real server on 0.5.23, with a fault, beside SGLang's own"),
     Feature("Tokenizer workers", above_one("tokenizer_worker_num"), "real server, two workers"),
     Feature(
         "Fused attention",
@@ -48,6 +49,16 @@ FEATURES: tuple[Feature, ...] = (
     ),
     Feature("Tensor parallelism", above_one("tp_size"), "real server, two ranks, fault on one"),
     Feature("Data parallelism", above_one("dp_size"), "real server, two replicas, with a fault"),
+    Feature(
+        "Pipeline parallelism",
+        above_one("pp_size"),
+        "real server, two stages, and a Mamba hybrid on two stages of two ranks, with faults",
+    ),
+    Feature(
+        "Decode context parallelism",
+        above_one("dcp_size"),
+        "real server, two ranks, MLA with a stand-in for its kernel, with faults",
+    ),
     Feature(
         "Attention data parallelism",
         any_set("enable_dp_attention") + above_one("attn_dp_size"),
@@ -65,8 +76,8 @@ FEATURES: tuple[Feature, ...] = (
     ),
     Feature(
         "Encrypted HiCache storage",
-        one_of("hicache_storage_backend", "file", "dynamic"),
-        "real server, with damaged files and a restart",
+        one_of("hicache_storage_backend", "file", "dynamic", "mooncake"),
+        "real server, with files and with Mooncake's master over TCP, with damaged pages and a restart",
     ),
     Feature(
         "KV events",
@@ -126,7 +137,8 @@ GUARDED: dict[str, str] = {
     """,
     "They add ranks, replicas or HTTP workers. Each is guarded, and ranks agree on every verdict.": """
         tp_size dp_size load_balance_method tokenizer_worker_num attn_dp_size enable_dp_attention
-        enable_dp_attention_local_control_broadcast
+        enable_dp_attention_local_control_broadcast pp_max_micro_batch_size pp_async_batch_depth
+        enable_dynamic_chunking dcp_size dcp_comm_backend dcp_replicate_q_proj
     """,
     "They add to a reply, or cut it from a batch's result. Each row's span is checked.": """
         is_embedding enable_mis sampling_backend sampling_mask_max_tokens enable_return_hidden_states
@@ -146,6 +158,12 @@ GUARDED: dict[str, str] = {
     """,
     "They tell a router which blocks are cached, by keyed ids alone, and how busy a replica is.": """
         kv_events_config load_publish_endpoint
+    """,
+    "They serve gRPC. Each call becomes a request to the HTTP app.": """
+        grpc_mode smg_grpc_mode smg_http_sidecar_port
+    """,
+    "They set up the HTTP server, behind kvguard's middleware. The gRPC service does not take them.": """
+        enable_http2 ssl_keyfile_password ssl_ca_certs enable_ssl_refresh
     """,
     "They send requests from inside the server, which get a namespace of their own.": """
         warmups

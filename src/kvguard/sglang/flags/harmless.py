@@ -110,9 +110,8 @@ HARMLESS: dict[str, str] = {
         allowed_media_domains limit_mm_data_per_request media_url_max_file_size_mb media_url_timeout
     """,
     "They set up the HTTP server, which always serves the app behind kvguard's middleware.": """
-        host port fastapi_root_path enable_http2 http2_max_concurrent_streams
-        http2_initial_connection_window_size enable_http_worker_reuseport ssl_keyfile ssl_keyfile_password
-        ssl_certfile ssl_ca_certs enable_ssl_refresh batch_notify_size skip_server_warmup
+        host port fastapi_root_path http2_max_concurrent_streams http2_initial_connection_window_size
+        enable_http_worker_reuseport ssl_keyfile ssl_certfile batch_notify_size skip_server_warmup
     """,
     "They place the server's processes and threads, and watch over them.": """
         device base_gpu_id gpu_id_step numa_node sleep_on_idle watchdog_timeout soft_watchdog_timeout
@@ -145,8 +144,7 @@ HARMLESS: dict[str, str] = {
         kv_canary kv_canary_real_data kv_canary_sweep_interval disaggregation_enable_kv_checksum
     """,
     "They matter only with a kind of parallelism that is refused.": """
-        pp_max_micro_batch_size pp_async_batch_depth enable_dynamic_chunking
-        dense_dwdp_size dcp_comm_backend dcp_replicate_q_proj enable_prefill_cp cp_strategy cp_kv_layout
+        dense_dwdp_size enable_prefill_cp cp_strategy cp_kv_layout
         enable_cp_decode_attn_tp enable_cp_tp_group_sharing enable_elastic_expert_backup ep_join_mode
         ep_join_rank_offset max_ep_size elastic_ep_initial_size elastic_ep_scale_timeout
         elastic_ep_retiree_lifecycle elastic_ep_reuse_cuda_graph
@@ -161,7 +159,7 @@ HARMLESS: dict[str, str] = {
         speculative_dspark_align_verify_tokens_to_graph_tier uno_lora_path
     """,
     "They matter only with another feature, model or route that is refused.": """
-        grpc_worker_threads grpc_response_timeout_secs smg_http_sidecar_port sidecar_args
+        grpc_worker_threads grpc_response_timeout_secs sidecar_args
         lmcache_config_file flexkv_config_file unified_cache_external_linker_backend
         unified_cache_external_linker_config enable_linker_mla_dedup hisparse_config
         hicache_storage_head_partition hicache_storage_layer_partition

@@ -31,7 +31,7 @@ _DERIVED_FROM = {
     "attn_dp_size": ("enable_dp_attention", "dwdp_size", "enable_prefill_cp"),
     "disaggregation_decode_retraction_backup": ("disaggregation_decode_host_receive_threshold",),
     "enable_page_major_kv_layout": ("enable_unified_memory",),
-    "grpc_port": ("SGLANG_GRPC_PORT", "grpc_mode", "smg_grpc_mode"),
+    "grpc_port": ("SGLANG_GRPC_PORT",),
     "optimistic_prefill_attempts": ("disaggregation_decode_allocation_policy",),
     "smg_grpc_mode": ("grpc_mode",),
 }

@@ -16,6 +16,8 @@ class Refusal:
     remedy: str = "Remove it"
     only_with: tuple[When, ...] = ()
     """If there are any, one of these must hold as well."""
+    unless: tuple[When, ...] = ()
+    """None of these may hold."""
     leaks: bool = True
     """False if all that is wrong is that its pages cannot be checked."""
     namespaces_test: str | None = None
@@ -36,6 +38,9 @@ def _names_key_header(headers: tuple[str, ...] | None) -> bool:
 
 
 _DSPARK = one_of("speculative_algorithm", "DSPARK")
+_DISAGGREGATES = other_than("disaggregation_mode", "null")
+_SPECULATES = any_set("speculative_algorithm")
+_SERVES_GRPC = any_set("smg_grpc_mode")
 _MOVES_PAGES = "it places or moves KV in ways that the ledger does not follow"
 _NO_MIDDLEWARE = "requests would reach the scheduler without passing kvguard's authentication"
 _USE_HTTP = "Remove it, and use the HTTP API"
@@ -57,7 +62,19 @@ REFUSALS: tuple[Refusal, ...] = (
         "Take authorization and x-api-key out of the list",
     ),
     Refusal("Rust server", any_set("SGLANG_RUST_SERVER"), _NO_MIDDLEWARE, "Unset it"),
-    Refusal("gRPC", any_set("grpc_mode", "smg_grpc_mode", "grpc_port"), _NO_MIDDLEWARE, _USE_HTTP),
+    # With --grpc-mode, SGLang 0.5 derives this port and does not use it.
+    Refusal("Native gRPC", any_set("grpc_port"), _NO_MIDDLEWARE, _USE_HTTP, unless=_SERVES_GRPC),
+    Refusal(
+        "gRPC with other features",
+        _SERVES_GRPC,
+        "kvguard's gRPC service runs in one HTTP process, takes no bootstrap room, and loads one plain key "
+        "and certificate",
+        "Remove one of the two",
+        only_with=_DISAGGREGATES
+        + above_one("tokenizer_worker_num")
+        + any_set("enable_http2", "ssl_ca_certs", "ssl_keyfile_password", "enable_ssl_refresh"),
+        leaks=False,
+    ),
     Refusal("Sidecar", any_set("sidecar"), _NO_MIDDLEWARE, _USE_HTTP),
     Refusal("Ray", any_set("use_ray"), "its scheduler actors load no plugins"),
     Refusal(
@@ -103,11 +120,20 @@ REFUSALS: tuple[Refusal, ...] = (
     ),
     # Parallelism.
     Refusal(
-        "Pipeline parallelism",
+        "Pipeline parallelism with other features",
         above_one("pp_size"),
-        "a stage's verdict does not reach the stage that sends the token. Even without page checks, each "
-        "stage would time patterns and grammars by itself, so one request could put the stages out of step",
-        _USE_TP,
+        "their checks and copies need ranks that can wait for each other, or outputs that have not been "
+        "tested on their way through the stages",
+        "Remove one of the two",
+        only_with=_SPECULATES
+        + _DISAGGREGATES
+        + above_one("dp_size", "attn_dp_size", "dcp_size", "attn_cp_size")
+        + any_set("enable_hierarchical_cache", "is_embedding", "enable_lora", "lora_paths")
+        + any_set("enable_return_hidden_states", "enable_return_aux_hidden_states", "enable_mis")
+        + any_set("enable_return_routed_experts", "enable_return_indexer_topk")
+        + any_set("enable_mixed_chunk", "enable_dynamic_chunking")
+        + one_of("attention_backend", BACKEND),
+        leaks=False,
     ),
     Refusal(
         "Distributed-weight data parallelism",
@@ -126,7 +152,25 @@ REFUSALS: tuple[Refusal, ...] = (
         + one_of("attention_backend", BACKEND),
         leaks=False,
     ),
-    Refusal("Context parallelism", above_one("dcp_size", "attn_cp_size"), _MOVES_PAGES, _USE_TP, leaks=False),
+    Refusal(
+        "Prefill context parallelism",
+        above_one("attn_cp_size"),
+        "only attention backends that need a GPU have it, so no test has shown that its ranks agree on "
+        "verdicts, or that a prompt's parts are put together from that prompt alone",
+        _USE_TP,
+        leaks=False,
+    ),
+    Refusal(
+        "Decode context parallelism with other features",
+        above_one("dcp_size"),
+        "their checks and copies have not been tested with pages that are spread over ranks",
+        "Remove one of the two",
+        only_with=_SPECULATES
+        + _DISAGGREGATES
+        + above_one("attn_dp_size")
+        + any_set("enable_hierarchical_cache", "enable_return_routed_experts", "enable_return_indexer_topk"),
+        leaks=False,
+    ),
     Refusal(
         "Elastic expert parallelism",
         any_set("elastic_ep_backend"),
@@ -239,7 +283,8 @@ REFUSALS: tuple[Refusal, ...] = (
     Refusal(
         "Other KV transfer backends",
         not_accepted("disaggregation_transfer_backend"),
-        "kvguard knows only for Mooncake when an aborted transfer has stopped writing",
+        "kvguard knows only for Mooncake when an aborted transfer has stopped writing. With NIXL, SGLang 0.5 "
+        "takes a failed write for one that is over, and no pair has been run on either version",
         "Use mooncake, or mooncake_tcp without RDMA",
     ),
     Refusal(
@@ -293,7 +338,7 @@ REFUSALS: tuple[Refusal, ...] = (
         "Other HiCache storage",
         not_accepted("hicache_storage_backend"),
         "it reads the host pool itself, or has no room for a longer page, so it cannot be encrypted",
-        "Use file, or dynamic with a backend of your own",
+        "Use file, mooncake, or dynamic with a backend of your own",
     ),
     Refusal(
         "Storage shared across topologies",

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator
 
 from kvguard.policy import Policy
+from kvguard.sglang import cpu
 from kvguard.sglang.flags import cast
 from kvguard.sglang.flags.launch import Launch
 from kvguard.sglang.flags.obstacle import Cause, Obstacle, in_the_way, refuse
@@ -22,6 +23,8 @@ _LATE_DRAFT_STATES = (
     "SGLANG_ENABLE_PP_SPEC",
     "SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH",
 )
+_SPREAD_PAGES = ("cutedsl_mla", "flashmla", "trtllm_mla")
+"""MLA's attention backends that know which of a page's slots a rank holds."""
 _ONE_POOL = "Pass --disable-hybrid-swa-memory, with which all layers share one pool"
 _OTHER_MODEL = "Serve a kind of model that docs/support.md lists"
 
@@ -42,6 +45,8 @@ def obstacles(pools: Pools, launch: Launch, policy: Policy) -> list[Obstacle]:
         *_against_flags(pools, launch),
         *_against_policy(pools, launch, policy),
         *_against_logging(launch, policy),
+        *_against_stages(pools, launch, policy),
+        *_against_spread_pages(pools, launch),
     ]
     if untagged := _untagged(pools):
         why, remedy = f"kvguard cannot tag the pages of {untagged[0]}", untagged[1]
@@ -137,6 +142,59 @@ def _against_flags(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
             "its kernels serve only plain MHA and MLA pools, without cross attention",
             "Use another attention backend. The gate still checks pages once a step",
             Cause.SETTING,
+        )
+
+
+def _against_stages(pools: Pools, launch: Launch, policy: Policy) -> Iterator[Obstacle]:
+    if (launch.value("pp_size") or 1) == 1:
+        return
+    if pools.windows or not (pools.plain or pools.states):
+        yield Obstacle(
+            "Pipeline parallelism on this model",
+            f"{launch.describe(['pp_size'])}, on {pools.name}",
+            "it has been tested only with MHA, MLA and Mamba states",
+            "Serve this model with --tp-size alone",
+            Cause.UNTESTED,
+        )
+    if policy.guard.check_bytes:
+        yield Obstacle(
+            "Byte checks in a pipeline",
+            f"`check_bytes = true` under [guard], with {launch.describe(['pp_size'])}",
+            "their verdict is ready only after a forward, too late for the stages to agree on it",
+            "Give this server a policy without it",
+            Cause.SETTING,
+        )
+    if policy.guard.on_violation == "log":
+        yield Obstacle(
+            "Only logging violations in a pipeline",
+            f'`on_violation = "log"` under [guard], with {launch.describe(["pp_size"])}',
+            "the pipeline would be drained at every step, for as long as a faulty request goes on",
+            'Use "abort" on this server',
+            Cause.SETTING,
+        )
+
+
+def _against_spread_pages(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
+    if (launch.value("dcp_size") or 1) == 1:
+        return
+    passed = f"{launch.describe(['dcp_size'])}, on {pools.name}"
+    if not pools.plain:
+        yield Obstacle(
+            "Decode context parallelism on this model",
+            passed,
+            "it has not been run with a second pool or an indexer's cache",
+            "Serve this model with --tp-size alone",
+            Cause.UNTESTED,
+        )
+    known = (*_SPREAD_PAGES, *["torch_native"] * cpu.is_selected())
+    in_use = dict.fromkeys(name if launch.value(name) else _BACKENDS[0] for name in _BACKENDS[1:])
+    if others := [name for name in in_use if launch.value(name) not in known]:
+        yield Obstacle(
+            "Decode context parallelism with this attention backend",
+            f"{passed}, with {launch.describe(others)}",
+            "it has been run only with MLA, and a backend that does not know the layout would use rows of "
+            "other requests' pages",
+            f"For MLA, pass --attention-backend with one of {', '.join(_SPREAD_PAGES)}",
         )
 
 

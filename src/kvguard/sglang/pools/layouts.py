@@ -118,7 +118,8 @@ def _buffers(allocator: Allocator, *pools: Any) -> Buffers | None:
             buffers += [*pool.kv_buffer, *filter(len, pool.index_k_with_scale_buffer)]
         else:
             return None
-    pages, page_size = num_pages(allocator), allocator.page_size
+    # With decode context parallelism the allocator's pages are longer, and each rank holds a part of each.
+    pages, page_size = num_pages(allocator), pools[0].page_size
     # A buffer with three dimensions is [slots, heads, width]. The other layouts already begin with pages.
     return [b[: pages * page_size].view(pages, -1) if b.dim() == 3 else b[:pages] for b in buffers] or None
 

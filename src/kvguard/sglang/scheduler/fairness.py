@@ -84,7 +84,7 @@ def _chunk_keeps_room(scheduler: Scheduler, running_batch: Batch) -> bool:
     if (req := scheduler.chunked_req) is None:
         return True
     free = scheduler.token_to_kv_pool_allocator.create_prefill_budget(scheduler.tree_cache).remaining_total
-    needed = req.seqlen - req.extend_end + scheduler.page_size
+    needed = req.seqlen - req.extend_end + scheduler.tree_cache.page_size
     return bool(free - running_batch.new_tokens_required_next_decode() > needed)
 
 

@@ -25,7 +25,9 @@ from kvguard.sglang.scheduler.patterns import REQ
 
 TOO_SLOW = "the grammar takes too long to match: simplify it"
 FAILED = "the grammar cannot go on: it allows no next token with these sampling parameters, or it failed"
+TOO_COSTLY = "the grammar is too costly to compile"
 
+_SOUND, _STOPPED, _OVERRUN = range(3)
 _FREE_SECONDS = 0.02
 _BRIEF_POLL = 50e-6
 
@@ -82,25 +84,32 @@ class Grammars:
         failures = self._ranks.highest([int(req.grammar is None) for req in ready]) if ready else []
         for req, failed in zip(ready, failures, strict=True):
             if failed and req.grammar is not None:
-                message = "the grammar is too costly to compile"
-                self._backend.set_cache(req.grammar_key, InvalidGrammarObject(message))
-                req.set_finish_with_abort(message)
+                self._backend.set_cache(req.grammar_key, InvalidGrammarObject(TOO_COSTLY))
+                req.set_finish_with_abort(TOO_COSTLY)
         return ready
 
     def charge(self, reqs: list[Req]) -> None:
         """After each step: end the requests whose matching has used up their tenant's allowance."""
-        if not (matching := [req for req in reqs if req.grammar is not None]):
-            return
-        overruns = []
+        if matching := [req for req in reqs if req.grammar is not None]:
+            self.stop(matching, self._ranks.highest(self.measure(matching)))
+
+    def measure(self, matching: list[Req]) -> list[int]:
+        """Charge the time since the last call, and return each matcher's state on this rank."""
+        states = []
         for req in matching:
             meter, tenant = _meter(req.grammar), req.kvguard.namespace.tenant
             excess, meter.seconds = meter.seconds - _FREE_SECONDS, 0.0
-            overruns.append(int(excess > self._allowance.available(tenant)))
+            overrun = excess > self._allowance.available(tenant)
+            states.append(_OVERRUN if overrun else _STOPPED if meter.stopped else _SOUND)
             self._allowance.spend(tenant, excess)
-        for req, overrun in zip(matching, self._ranks.highest(overruns), strict=True):
-            if overrun and not req.finished() and req.to_finish is None:
+        return states
+
+    def stop(self, matching: list[Req], states: list[int]) -> None:
+        """Act on the highest state that any rank has measured."""
+        for req, state in zip(matching, states, strict=True):
+            if state != _SOUND and not req.finished() and req.to_finish is None:
                 _meter(req.grammar).stopped = True
-                req.to_finish = _refusal(TOO_SLOW)
+                req.to_finish = _refusal(TOO_SLOW if state == _OVERRUN else FAILED)
 
 
 @dataclass(slots=True)
@@ -146,7 +155,8 @@ def _get_ready_grammar_requests(original: Hook, manager: Any) -> Any:
 def _process_batch_result(original: Hook, scheduler: Any, batch: Batch, *args: Any, **kwargs: Any) -> Any:
     reqs = list(batch.reqs)
     result = original(scheduler, batch, *args, **kwargs)
-    scheduler.kvguard_grammars.charge(reqs)
+    if get_parallel().pp_size == 1:  # a pipeline's stages have agreed before the result
+        scheduler.kvguard_grammars.charge(reqs)
     return result
 
 

@@ -34,7 +34,7 @@ def fit_or_refuse(scheduler: Scheduler, req: Req) -> None:
     shares = cache.shares
     if shares.room == shares.pool_tokens or req.kvguard.namespace is cache.pins.public.namespace:
         return
-    page, prompt = scheduler.page_size, len(req.origin_input_ids)
+    page, prompt = cache.page_size, len(req.origin_input_ids)
     # SGLang admits only with a page and a token to spare, and one token more under `ignore_eos`.
     spare = shares.room - (prompt + -prompt % page) - page - 2
     if spare <= len(req.output_ids):

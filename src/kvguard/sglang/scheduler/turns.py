@@ -151,7 +151,7 @@ class Turns:
         whole. The chunked request keeps at least a quarter of the step.
         """
         chunked, counter = scheduler.chunked_req, self._fair.counter
-        unit = math.lcm(scheduler.page_size, scheduler.truncation_align_size or 1)
+        unit = math.lcm(scheduler.tree_cache.page_size, scheduler.truncation_align_size or 1)
         budget = scheduler.chunked_prefill_size or 0
         if chunked is None or chunked.seqlen - chunked.extend_end < budget:
             return  # the last chunk, which leaves room by itself
@@ -181,7 +181,8 @@ class Turns:
         if req is None or req not in scheduler.waiting_queue:
             return
         reqs = sorted(_running(scheduler, batch), key=lambda req: (-len(req.output_ids), req.kvguard.arrival))
-        running = [_running_job(scheduler, req) for req in reqs]
+        in_batch = set(batch.reqs)
+        running = [_running_job(scheduler, req, req in in_batch) for req in reqs]
         if victims := self._fair.make_room(job_of(req), missing, running, _capacity(scheduler)):
             retraction.retract(scheduler, batch, [victim.request for victim in victims])
             self._next_try = 0
@@ -221,10 +222,10 @@ def job_of(req: Req) -> Job:
     )
 
 
-def _running_job(scheduler: Scheduler, req: Req) -> Job:
+def _running_job(scheduler: Scheduler, req: Req, in_reach: bool = True) -> Job:
     job = job_of(req)
     ratio = 1 if req.sampling_params.ignore_eos else scheduler.new_token_ratio_tracker.current
-    worthwhile = len(req.output_ids) >= req.kvguard.safe_until and job.to_come > 2 * RETRY_STEPS
+    worthwhile = in_reach and len(req.output_ids) >= req.kvguard.safe_until and job.to_come > 2 * RETRY_STEPS
     return Job(
         *job[:5],
         reserved=job.reserved * ratio,
@@ -236,6 +237,8 @@ def _running(scheduler: Scheduler, running_batch: Batch) -> Iterator[Req]:
     yield from (req for req in running_batch.reqs if not req.finished())
     if scheduler.chunked_req is not None:
         yield scheduler.chunked_req
+    for feature in runtime_of(scheduler).features.values():
+        yield from feature.running_beside(running_batch)
 
 
 def _resumed_first(line: list[Req]) -> list[Req]:

@@ -21,6 +21,7 @@ from kvguard.policy import Keyring
 from kvguard.policy.cipher import OVERHEAD_BYTES, DamagedPageError, PageCipher
 from kvguard.sglang.features.hicache.eraser import Eraser, time_of
 from kvguard.sglang.features.hicache.file_store import FileStore
+from kvguard.sglang.features.hicache.mooncake_store import MooncakeStore
 from kvguard.sglang.features.hicache.names import Names, Naming
 from kvguard.sglang.features.hicache.store import Store
 from kvguard.sglang.flags.features import Settings
@@ -45,7 +46,7 @@ _DRAFT_ARGUMENTS = (
 )
 # None of these carries a page or a name. SGLang gets no other method of the backend.
 _PASSED_ON = frozenset(
-    {"clear", "get_stats", "describe_l3_object_layout"}
+    {"get_stats", "describe_l3_object_layout"}
     | {"consumes_kv_hints", "pending_kv_events", "requires_rank_local_backup", "rank_keyed_mha_drafts"}
 )
 _LOOKUP_PAGES = 128
@@ -87,7 +88,8 @@ class EncryptedStorage:
 
     def __init__(self, controller: Any, keyring: Keyring, context: bytes) -> None:
         self._backend = backend = controller.storage_backend
-        if controller.page_set_func != controller._generic_page_set:
+        is_mooncake = controller.storage_backend_type == "mooncake"
+        if controller.page_set_func != controller._generic_page_set and not is_mooncake:
             raise UnguardedError(
                 f"the storage backend {type(backend).__name__} reads the host pool itself "
                 "(interface_v1), so kvguard cannot encrypt its pages"
@@ -98,7 +100,8 @@ class EncryptedStorage:
         self._entries = controller.mem_pool_host.entries
         """SGLang may add a draft model's pool to this list later, but before any request."""
         # A subclass may keep its pages anywhere.
-        self._store = FileStore(backend) if type(backend) is HiCacheFile else Store(backend)
+        kind = MooncakeStore if is_mooncake else FileStore if type(backend) is HiCacheFile else Store
+        self._store = kind(backend)
         self._names = Names(keyring, context)
         self._cipher = PageCipher(keyring.storage_key(), context)
         self.eraser = Eraser(self._store, self._names, writes=not controller.backup_skip)
@@ -116,6 +119,9 @@ class EncryptedStorage:
 
     def get_kv_hint_source(self) -> None:
         """No router is told where stored pages are."""
+
+    def clear(self) -> Any:
+        return self._store.clear()
 
     def close(self) -> None:
         self.eraser.close()

@@ -31,6 +31,7 @@ class Store:
     """Any backend. It cannot list or delete, and need not overwrite, so each purge adds a record."""
 
     deletes = False
+    record_prefix = ""
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
@@ -55,6 +56,10 @@ class Store:
     def discard(self, names: Sequence[str]) -> None:
         """Delete these pages, if the backend can."""
 
+    def clear(self) -> Any:
+        """Delete everyone's pages."""
+        return self.backend.clear()
+
     def pages(self) -> Iterator[Listed]:
         """List the pages of all models and ranks, if the backend `deletes`."""
         yield from ()
@@ -67,7 +72,9 @@ class Store:
         """
         names: list[str] = []
         while len(names) < _MAX_RECORDS:
-            further = [name_of(number) for number in range(len(names), 2 * len(names) + 1)]
+            further = [
+                self.record_prefix + name_of(number) for number in range(len(names), 2 * len(names) + 1)
+            ]
             names += further[: (found := self.count(further))]
             if found < len(further):
                 read = self.read(names, RECORD_BYTES) if names else ()
@@ -82,7 +89,7 @@ class Store:
         records = self.records(name_of)
         for _ in range(_RECORD_ATTEMPTS):
             number = len(records)
-            self.write([name_of(number)], [bytearray(record)])
+            self.write([self.record_prefix + name_of(number)], [bytearray(record)])
             if record in (records := self.records(name_of)):
                 return
             if len(records) <= number:
