@@ -30,15 +30,13 @@ test-long: .venv/models .venv/deployments
 	$(PYTEST) -m 'long and not matrix'
 
 # What CI has no time for: the further cases, and then every deployment on SGLang 1.0.1.
-test-matrix: .venv/models .venv/deployments $(SGLANG_1) $(LITELLM)
+test-matrix: .venv/models .venv/deployments .venv/nixl $(SGLANG_1) $(LITELLM)
 	LITELLM=$(abspath $(LITELLM)) $(PYTEST) -m matrix
 	PYTHONPATH=$(abspath $(SGLANG_1)) $(PYTEST) -m '' tests/deployments
 
 test-sglang-1: .venv/models $(SGLANG_1)
 	PYTHONPATH=$(abspath $(SGLANG_1)) $(PYTEST) --quick tests/server tests/properties tests/front \
-		tests/deployments/test_hicache_races.py tests/deployments/test_hicache_erasure.py \
-		tests/deployments/test_attention_parallelism.py tests/deployments/test_models.py \
-		-k "not int4 and not vision"
+		tests/deployments/test_hicache_races.py tests/deployments/test_hicache_erasure.py
 
 # Judges the threat model as it is now by the records of the last `make test-all`.
 citations: .venv/installed
@@ -85,6 +83,11 @@ constraints:
 $(LITELLM): | .venv/installed
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv/litellm
 	$(BIN)/uv pip install --python .venv/litellm/bin/python "litellm[proxy]==1.108.22"
+
+# It has CUDA in its name, and runs without a GPU.
+.venv/nixl: .venv/installed
+	$(INSTALL) --no-deps nixl nixl-cu13
+	touch $@
 
 # Laid over the pinned environment: two of its own pins exist only for GPUs.
 $(SGLANG_1): | .venv/installed

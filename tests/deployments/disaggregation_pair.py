@@ -35,6 +35,7 @@ def policy(tmp_path_factory):
 @pytest.fixture(scope="module")
 def pair(policy):
     flags = ["--page-size", PAGE, "--chunked-prefill-size", CHUNK, "--max-total-tokens", POOL]
+    flags += ["--disaggregation-transfer-backend", os.environ.get("TRANSFER_BACKEND", "mooncake_tcp")]
     decode_flags = ["--num-reserved-decode-tokens", "32"]
     env = {"SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT": str(SGLANG_RELEASE_SECONDS)}
     with serve_pair(

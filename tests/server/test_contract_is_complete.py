@@ -21,6 +21,7 @@ NOT_SGLANGS = (
     *("hf_config.vision_config", "getattr.spatial_merge_size", "_Tokenizer.encode"),  # transformers'
     *("route.dependant", "field._type_adapter", "adapter.validator", "request._json"),  # FastAPI's
     *("error.loc", "error.msg", "formatter.use_colors"),  # pydantic's and uvicorn's
+    "_api.nixl_agent",  # NIXL's
     *("message.body", "message.more_body", "router.lifespan_context"),  # ASGI's and Starlette's
     *("protobuf.*", "error.code"),  # the gRPC protocol's, and that of an HTTP error
     "_pinned.with_hard_pin",  # Mooncake's

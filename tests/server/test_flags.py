@@ -253,7 +253,7 @@ REFUSED = {
     ],
     "DSPARK's shared budget": ["SGLANG_RAGGED_VERIFY_MODE=compact, with --speculative-algorithm DSPARK"],
     "DSPARK's deferred writes": ["SGLANG_DSPARK_DEFER_CONTEXT_KV=1, with --speculative-algorithm DSPARK"],
-    "Other KV transfer backends": ["--disaggregation-transfer-backend nixl"],
+    "Other KV transfer backends": ["--disaggregation-transfer-backend mori"],
     "Release of unacknowledged pages": ["SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE=false"],
     "Caches on a decode server": [
         "--disaggregation-decode-enable-radix-cache",

@@ -433,6 +433,13 @@ _MOONCAKE_STORE = (
     Owner("mem_cache.storage.mooncake_store.mooncake_store:MooncakeBaseStore", hooks="register_buffer"),
 )
 
+_NIXL = (
+    Owner(
+        "disaggregation.nixl.conn:NixlKVManager",
+        overrides="add_transfer_request(wait_event)@0.5 transfer_worker@0.5 _await_handles@0.5",
+    ),
+)
+
 _DISAGGREGATION = (
     Owner(
         "disaggregation.prefill:SchedulerDisaggregationPrefillMixin",
@@ -626,7 +633,7 @@ _PROTOCOLS = (
 GUARD = (
     *(*_HTTP_PROCESS, *_MESSAGES, *_MEDIA, *_SCHEDULER, *_OUTPUTS, *_GRAMMARS, *_TREE, *_POOLS),
     *(*_HYBRIDS, *_SPECULATION, *_HICACHE, *_DISAGGREGATION, *_FUSED_ATTENTION, *_PROTOCOLS),
-    *(*_KV_EVENTS, *_PIPELINE, *_GRPC, *_MOONCAKE_STORE),
+    *(*_KV_EVENTS, *_PIPELINE, *_GRPC, *_MOONCAKE_STORE, *_NIXL),
     *_SPARSE,
 )
 """Verified in every guarded server, whichever features it uses."""

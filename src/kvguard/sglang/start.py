@@ -8,6 +8,7 @@ from kvguard.errors import KvguardError
 from kvguard.policy import Policy
 from kvguard.sglang import contract, contract_check, cpu, versions
 from kvguard.sglang.features.disaggregation.hooks import HOOKS as DISAGGREGATION_HOOKS
+from kvguard.sglang.features.disaggregation.nixl import HOOKS as NIXL_HOOKS
 from kvguard.sglang.features.grpc.hooks import HOOKS as GRPC_HOOKS
 from kvguard.sglang.features.hicache.hooks import HOOKS as HICACHE_HOOKS
 from kvguard.sglang.features.hicache.mooncake_store import HOOKS as MOONCAKE_STORE_HOOKS
@@ -114,6 +115,7 @@ _ALL: tuple[dict[str, Hook], ...] = (
     HICACHE_HOOKS,
     MOONCAKE_STORE_HOOKS,
     DISAGGREGATION_HOOKS,
+    NIXL_HOOKS,
     PIPELINE_HOOKS,  # outside the scheduler's
     {
         "sglang.srt.server_args.ServerArgs.resolve_once": _resolve_once,

@@ -85,7 +85,7 @@ def serve_pair(
     if [name for name, interface in psutil.net_if_stats().items() if interface.isup] != ["lo"]:
         raise StartError("a pair needs a network namespace with loopback alone: see `unshare --net`")
     port = free_port()
-    flags += ("--disaggregation-transfer-backend", "mooncake_tcp")
+    flags = ("--disaggregation-transfer-backend", "mooncake_tcp", *flags)
     flags += ("--disaggregation-bootstrap-port", str(port))
     env = {**(env or {}), "KVGUARD_PREFILL_SERVERS": f"127.0.0.1:{port}"}
     with ThreadPoolExecutor(64) as threads, contextlib.ExitStack() as stack:

@@ -9,6 +9,7 @@ import torch
 
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.pools import layouts
+from kvguard.sglang.versions import IS_1_0
 
 
 class TransferInjector:
@@ -27,6 +28,8 @@ class TransferInjector:
         match action:
             case "flipped_bit" | "misplaced_pages" | "stalled_write":
                 write = functools.partial(self._write, action, entrance.kv_manager)
+                if not hasattr(entrance.kv_manager, "executors"):
+                    write = functools.partial(_write_with_nixl, write, entrance.kv_manager)
                 self._once(entrance.kv_manager, "send_kvcache", write)
             case "stale_state":
                 self._once(entrance.kv_manager, "maybe_send_extra", lambda *_, **__: 0)
@@ -111,6 +114,18 @@ def _count(kept: dict[str, Any], write: Hook, *args: Any, **kwargs: Any) -> Any:
     return write(*args, **kwargs)
 
 
+def _write_with_nixl(write: Hook, manager: Any, send: Hook, *args: Any, **kwargs: Any) -> Any:
+    """Give NIXL's send the form of Mooncake's, which takes four arguments and returns when it is done."""
+    at, posted = 2 if IS_1_0 else 3, []
+
+    def send_and_wait(peer: str, sources: Any, _: None, targets: Any) -> bool:
+        posted.append(send(*args[:at], targets, *args[at + 1 :], **kwargs))
+        return bool(manager._await_handles(posted[0] if IS_1_0 else posted, failure_seen=False)[1])
+
+    write(send_and_wait, *args[:2], None, args[at])
+    return posted[0]
+
+
 def _add_to_room(room: int, add: Hook, req: Any, *args: Any, **kwargs: Any) -> None:
     req.bootstrap_room = room
     add(req, *args, **kwargs)
@@ -119,5 +134,6 @@ def _add_to_room(room: int, add: Hook, req: Any, *args: Any, **kwargs: Any) -> N
 def _replace_workers(manager: Any) -> None:
     """Start new transfer threads. One thread does all writes to a decode server, and it is about to stall."""
     manager.transfer_queues = [type(queue)() for queue in manager.transfer_queues]
-    for arguments in zip(manager.transfer_queues, manager.executors, strict=True):
+    executors = getattr(manager, "executors", [None] * len(manager.transfer_queues))
+    for arguments in zip(manager.transfer_queues, executors, strict=True):
         threading.Thread(target=manager.transfer_worker, args=arguments, daemon=True).start()

@@ -3,10 +3,16 @@
 import functools
 from typing import Any
 
+from sglang.srt.runtime_context import get_disagg
+
 from kvguard.sglang.hooks import Hook
 
 
 def _init_disaggregation(original: Hook, scheduler: Any) -> None:
+    if get_disagg().disaggregation_transfer_backend == "nixl":
+        from nixl import _api
+
+        _api.nixl_agent = functools.partial(_host_agent, _api.nixl_agent)
     original(scheduler)
     if scheduler.disaggregation_mode.value != "prefill":
         return
@@ -15,6 +21,13 @@ def _init_disaggregation(original: Hook, scheduler: Any) -> None:
     MooncakeKVSender.supports_host_tensor_indices = False  # those need pinned memory and a CUDA event
     if send := getattr(scheduler, "maybe_send_cached_prefix_chunk", None):  # 1.0 needs no such help
         scheduler.maybe_send_cached_prefix_chunk = functools.partial(_send_without_event, scheduler, send)
+
+
+def _host_agent(make: Hook, *args: Any) -> Any:
+    """SGLang tells NIXL that every KV pool is on a GPU."""
+    agent = make(*args)
+    agent.nixl_mems["VRAM"] = agent.nixl_mems["DRAM"]
+    return agent
 
 
 def _send_without_event(scheduler: Any, send: Hook, *args: Any, **kwargs: Any) -> None:

@@ -57,7 +57,7 @@ CHOICES: dict[str, Choices] = {
         "DSPARK EAGLE EAGLE3 NONE", refused="DFLASH DFLY FROZEN_KV_MTP NGRAM STANDALONE UNO"
     ),
     "disaggregation_mode": _choices("decode null prefill"),
-    "disaggregation_transfer_backend": _choices("mooncake mooncake_tcp", refused="ascend fake mori nixl"),
+    "disaggregation_transfer_backend": _choices("mooncake mooncake_tcp nixl", refused="ascend fake mori"),
     "disaggregation_decode_allocation_policy": _choices("early", refused="prefill_complete"),
     "disaggregation_decode_first_token_stream": _choices("admission first_decode"),
     "disaggregation_decode_retraction_backup": _choices("cpu_tensor none", refused="host_pool"),

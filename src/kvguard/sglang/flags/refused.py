@@ -283,9 +283,8 @@ REFUSALS: tuple[Refusal, ...] = (
     Refusal(
         "Other KV transfer backends",
         not_accepted("disaggregation_transfer_backend"),
-        "kvguard knows only for Mooncake when an aborted transfer has stopped writing. With NIXL, SGLang 0.5 "
-        "takes a failed write for one that is over, and no pair has been run on either version",
-        "Use mooncake, or mooncake_tcp without RDMA",
+        "kvguard knows only for Mooncake and NIXL when an aborted transfer has stopped writing",
+        "Use mooncake or nixl, or mooncake_tcp without RDMA",
     ),
     Refusal(
         "Release of unacknowledged pages",
