@@ -50,7 +50,7 @@ def pytest_collection_modifyitems(session, config, items):
         config.hook.pytest_deselected(items=list(left_out))
         items[:], long = [item for item in items if item not in left_out], long - left_out
     slow = {item.path for item in long}
-    folders = {"deployments": 0, "server": 1, "cuda": 1, "audit": 2, "front": 2}
+    folders = {"deployments": 0, "server": 1, "cuda": 1, "fleet": 1, "audit": 2, "front": 2}
     items.sort(key=lambda item: (item.path not in slow, folders.get(item.path.parent.name, 3)))
 
 
