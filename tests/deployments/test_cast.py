@@ -15,9 +15,9 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 
 from kvguard.pages.checksum import Checksums
+from kvguard.sglang import fp8
 from kvguard.sglang.features.disaggregation import cast
 from kvguard.sglang.features.sparse.hooks import HOOKS
-from kvguard.sglang.pools import fp8
 
 PAGE, PAGES, LAYERS = 4, 12, 2
 

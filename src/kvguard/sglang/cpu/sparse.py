@@ -15,7 +15,7 @@ from sglang.srt.speculative import draft_utils
 from torch.nn.functional import pad
 
 from kvguard.errors import UnguardedError
-from kvguard.sglang.pools import fp8
+from kvguard.sglang import fp8
 
 
 def install() -> None:
@@ -61,7 +61,7 @@ class SparseBackend(AttentionBackend):
         keys = fp8.unpack(read, latent) if pool.dsa_kv_cache_store_fp8 else read.view(pool.dtype).float()
         scores = torch.cat([q, q_rope], -1).float() @ keys.mT * layer.scaling
         weights = scores.masked_fill(chosen[:, None] < 0, -torch.inf).softmax(-1).nan_to_num(0)
-        return (weights @ keys[..., :latent]).flatten(1).to(q.dtype)
+        return torch.matmul(weights, keys[..., :latent]).flatten(1).to(q.dtype)
 
 
 class _DraftSteps:
@@ -107,7 +107,7 @@ def _index(
     keys[new], scales[new] = fp8.quantize_groups(key[:, 0])
 
     rows = _rows(batch, len(x))
-    for row in rows.unique().tolist():
+    for row in sorted(set(rows.tolist())):
         own, length = rows == row, int(positions[rows == row].max()) + 1
         slots = backend.req_to_token_pool.req_to_token[row, :length]
         read = fp8.dequantize_groups(keys[slots // size, slots % size], scales[slots // size, slots % size])

@@ -21,10 +21,11 @@ from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, MHATokenToKVPool
 from kvguard.errors import UnguardedError
 from kvguard.pages.checksum import Checksums
 from kvguard.pages.streams import Fence
+from kvguard.sglang import fp8
 from kvguard.sglang.flags.cast import VARIABLE
 from kvguard.sglang.flags.features import Settings
 from kvguard.sglang.hooks import Hook
-from kvguard.sglang.pools import fp8, layouts
+from kvguard.sglang.pools import layouts
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +88,8 @@ class Cast:
         self._free: queue.SimpleQueue[tuple[int, torch.cuda.Stream | None]] = queue.SimpleQueue()
         device = buffers[0].device
         for region in range(REGIONS):
-            self._free.put((region * self._pages, torch.cuda.Stream(device) if buffers[0].is_cuda else None))
+            stream = torch.cuda.Stream(device) if buffers[0].is_cuda else None  # type: ignore[no-untyped-call]
+            self._free.put((region * self._pages, stream))
         Fence(torch.cuda.current_stream(device) if buffers[0].is_cuda else None).wait()
 
     @classmethod

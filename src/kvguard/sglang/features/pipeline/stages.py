@@ -34,7 +34,8 @@ class Stages:
     def __init__(self, own_group: torch.distributed.ProcessGroup | None) -> None:
         parallel = get_parallel()
         self.own_ranks = Ranks(own_group)
-        self.all_ranks = AllStages(torch.distributed.new_group(backend="gloo"))
+        world: Any = torch.distributed.new_group(backend="gloo")
+        self.all_ranks = AllStages(world)
         self.iteration = 0
         self.round: int = parallel.pp_size + parallel.pp_async_batch_depth
         """After this many iterations, every stage has finished an iteration that the first has."""
@@ -44,7 +45,7 @@ class Stages:
 
     @property
     def is_first(self) -> bool:
-        return self._place == 0
+        return not self._place
 
     @property
     def is_voting(self) -> bool:

@@ -31,7 +31,7 @@ class DraftScrubber(Feature):
     def __init__(self, cache: GuardedRadixCache, scrubber: Scrubber) -> None:
         self.written = 0
         self._scrubber = scrubber
-        vars(cache)["on_release"] = functools.partial(self._on_release, cache.on_release)
+        cache.__dict__["on_release"] = functools.partial(self._on_release, cache.on_release)
 
     def _on_release(self, original: Hook, req: Req, **kwargs: Any) -> None:
         original(req, **kwargs)
