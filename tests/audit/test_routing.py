@@ -13,7 +13,7 @@ from kvguard.audit.client import Client
 from kvguard.audit.page import render_page
 from kvguard.audit.reuse import Trials, judge
 from kvguard.audit.routes import Route
-from kvguard.audit.routing import check_routing
+from kvguard.audit.routing import check_first, check_routing, routes_to_check
 from kvguard.audit.statistics import Plan
 
 
@@ -26,7 +26,7 @@ def router(rule, counts=True):
     draw = random.Random(0)
 
     def answer(request):
-        prompt = request.body["prompt"]
+        prompt = request.body.get("prompt") or request.body["text"]
         matches = [shared_words(prompt, earlier) for earlier in routed]
         if rule == "by prompt" and max(matches) > 0.3 * prompt.count(" "):
             replica = matches.index(max(matches))
@@ -36,7 +36,7 @@ def router(rule, counts=True):
             replica = draw.randrange(2) if busy[0] is None or rule == "at random" else 1 - busy[0]
         busy[0] = replica if request.body.get("stream") else None
         own = cached.setdefault((replica, request.key), [])
-        details = {"cached_tokens": shared_words(prompt, own) * counts}
+        details = {"cached_tokens": shared_words(prompt, own) * (counts or request.path == "/generate")}
         own.append(prompt)
         routed[replica].append(prompt)
         return 200, {"usage": {"prompt_tokens_details": details}}, {}
@@ -65,6 +65,19 @@ def test_only_a_router_that_goes_by_anothers_prompt_leaks(toy, rule, counts, ver
     finding = asyncio.run(check())
     assert finding.verdict is verdict, finding.evidence
     assert (finding.advice is not None) == (verdict is Verdict.SKIPPED)
+
+
+@pytest.mark.parametrize(("rule", "verdict"), [("by prompt", Verdict.LEAK), ("by key", Verdict.ISOLATED)])
+def test_without_a_cache_report_the_native_route_stands_in(toy, rule, verdict):
+    toy.override, settings = router(rule, counts=False), toy.settings(alpha=1e-7)
+    (routes,) = routes_to_check([Route("/generate", None), Route("/v1/completions", None)]).values()
+
+    async def check():
+        async with contextlib.aclosing(Client(settings)) as client:
+            return await check_first(client, routes, "routing", Plan.of(settings, 1), lambda: None)
+
+    finding = asyncio.run(check())
+    assert (finding.verdict, finding.evidence.startswith("On /generate")) == (verdict, True), finding.evidence
 
 
 def test_the_report_records_what_was_audited_and_never_the_metrics_key(toy, start_toy):

@@ -88,6 +88,16 @@ def test_status_says_which_servers_lag_behind_the_policy(kvguard, keys, server):
     ]
 
 
+def test_a_policy_that_names_a_file_of_tools_is_recognized(kvguard, keys, server):
+    Path("tools.json").write_text('[{"type": "function", "function": {"name": "f"}}]')
+    with open("kvguard.toml", "a") as file:
+        file.write('\n[[public_prefixes]]\nname = "p"\nsystem = "s"\ntools_file = "tools.json"\n')
+    server.answers["/kvguard/status"] = status(Policy.load("kvguard.toml").fingerprint)
+    assert kvguard("status", "--url", server.url).code == 0
+    Path("tools.json").write_text('[{"type": "function", "function": {"name": "g"}}]')
+    assert "lags" in kvguard("status", "--url", server.url).out
+
+
 def test_a_receipt_names_every_server_and_every_list_that_was_missed(kvguard, server):
     server.answers["/one/kvguard/purge"] = {"replicas": [{}]}
     result = kvguard(

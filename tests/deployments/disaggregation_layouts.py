@@ -46,6 +46,7 @@ LAYOUTS = {
     "windows": Layout("sliding_window", f"{TRITON} --swa-full-tokens-ratio 1", "", "", ranks=1),
     "mamba": Layout("mamba", "--max-mamba-cache-size 48", "", "", ranks=1),
     "mamba-serial": Layout("mamba", "--max-mamba-cache-size 48", "", "--disable-overlap-schedule", ranks=1),
+    "mamba-nextn": Layout("qwen3_5", f"{TRITON} --max-mamba-cache-size 48", NEXTN, NEXTN, ranks=1),
 }
 IN_CI = ("kimi", "glm")
 _rooms = itertools.count(1)
@@ -113,8 +114,8 @@ class Site:
 def site(request, tmp_path_factory):
     layout = LAYOUTS[request.param]
     speculates = NEXTN in layout.prefill
-    public = prompt(0, PAGE + speculates)
-    hybrid = layout.family in ("sliding_window", "mamba")
+    hybrid = layout.family in ("sliding_window", "mamba", "qwen3_5")
+    public = prompt(0, PAGE + (speculates and not hybrid))
     extra = f'\n[[public_prefixes]]\nname = "public"\ntoken_ids = {public}\n' + CHECK_BYTES * (not hybrid)
     tenants = {"acme": "", "globex": "", "fresh": 'scope = "request"'}
     policy = make_policy(tmp_path_factory.mktemp("policy"), tenants, extra)
@@ -238,6 +239,38 @@ def test_a_foreign_page_on_one_rank_ends_one_request(site, caught, side, step):
     assert faults.fired()
     caught.append("write" if side == "prefill" else "owner")
     site.hit("acme", victim)
+
+
+def test_a_prompt_that_is_computed_again_sends_no_page_that_the_cache_frees_as_a_duplicate(site):
+    """With a draft, or with Mamba states, a checkpoint ends before its chunk does."""
+    tokens = prompt(50, 4 * PAGE + 9)
+    site.post("acme", tokens, 1).raise_for_status()
+    site.sender.arm_transfer("slow_write")
+    again = site.post("acme", tokens, 3, return_logprob=True, logprob_start_len=0)
+    assert site.sender.stage() == "fired"
+    assert site.right.agrees(tokens, again.raise_for_status().json()["output_ids"])
+
+
+def test_a_room_that_is_sent_to_a_second_decode_replica_disturbs_no_transfer(site):
+    if not site.replica["decode"]:
+        pytest.skip("the decode server has one replica")
+    key, tokens, room = site.policy.tenant_keys["acme"], prompt(51, 9), next(_rooms)
+    body = greedy(tokens, 3) | {"disagg_prefill_dp_rank": site.replica["prefill"]}
+    site.sender.arm_transfer("held_write")
+    _, first = (
+        site.pair.send(getattr(site.pair, side), key, body | {"routed_dp_rank": replica}, room)
+        for side, replica in site.replica.items()
+    )
+    eventually(lambda: site.sender.stage() == "stalled")
+    second = site.pair.send(site.pair.decode, key, body | {"routed_dp_rank": 0, "rid": "second"}, room)
+    try:
+        eventually(lambda: "second offer" in site.pair.prefill.log(), 20)
+    finally:
+        site.sender.resume()
+    assert site.right.agrees(tokens, first.result().json()["output_ids"])
+    site.pair.decode.post("/abort_request", key, {"rid": "second"}).raise_for_status()
+    assert "abort" in second.result().text.lower()
+    site.hit("globex", tokens)
 
 
 def test_a_retracted_request_goes_on_and_an_unknown_replica_stops_nothing(site):

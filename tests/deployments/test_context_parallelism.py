@@ -13,22 +13,29 @@ from kvguard.testing.server import greedy
 pytestmark = pytest.mark.long
 
 PUBLIC, PAGE = prompt(0, 64), 4
+TRITON = ("--attention-backend", "triton", "--dtype", "float16", "--triton-attention-num-kv-splits", "1")
+MODELS = {
+    "mla": ("mla", {}, ()),
+    "mamba": ("mamba_layers", {"num_key_value_heads": 1}, (*TRITON, "--max-mamba-cache-size", "16")),
+}
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    extra = f'\n[[public_prefixes]]\nname = "p"\ntoken_ids = {PUBLIC}\n' + CHECK_BYTES
+@pytest.fixture(scope="module", params=["mla", pytest.param("mamba", marks=pytest.mark.matrix)])
+def site(request, tmp_path_factory):
+    family, config, flags = MODELS[request.param]
+    mamba = request.param == "mamba"
+    extra = f'\n[[public_prefixes]]\nname = "p"\ntoken_ids = {PUBLIC}\n' + CHECK_BYTES * (not mamba)
     policy = make_policy(tmp_path_factory.mktemp("policy"), {"acme": "", "globex": ""}, extra)
-    flags = ("--max-total-tokens", "160", "--max-running-requests", "4", "--skip-server-warmup")
+    flags += ("--max-total-tokens", "160", "--max-running-requests", "4", "--skip-server-warmup")
     split = ("--tp-size", "2", "--dcp-size", "2", "--page-size", str(PAGE // 2))
-    model, env = tiny_model("mla"), {"TRITON_INTERPRET": "1", "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    model, env = tiny_model(family, **config), {"TRITON_INTERPRET": "1", "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
     guarded = serve(model, *flags, *split, policy=policy.path, env=env, faults=True, timeout=200)
     with started_together(guarded, serve(model, *flags, "--max-total-tokens", "512", env=env)) as (
         server,
         stock,
     ):
         site = types.SimpleNamespace(server=server, stock=Stock(stock), policy=policy, **policy.tenant_keys)
-        site.faults = [Faults(server, rank) for rank in (0, 1)]
+        site.faults, site.mamba = [Faults(server, rank) for rank in (0, 1)], mamba
         eventually(lambda: cached_tokens(site) == len(PUBLIC))
         yield site
 

@@ -16,6 +16,7 @@ from kvguard.errors import UnguardedError
 from kvguard.pages.checksum import Checksums
 from kvguard.sglang.features.disaggregation import holds
 from kvguard.sglang.features.disaggregation.bootstrap import PrefillServers, Rooms
+from kvguard.sglang.features.disaggregation.offered import Offered
 
 
 @pytest.mark.long
@@ -83,6 +84,12 @@ def test_a_room_in_use_is_not_forgotten_however_many_follow():
     assert not rooms.take(1)
     assert not rooms.take(99)
     assert rooms.take(2)
+
+
+def test_a_room_takes_as_many_offers_as_its_first_announced():
+    offered = Offered(None)
+    assert [offered.accepts(1, ranks) for ranks in (2, 2, 2, 4)] == [True, True, False, False]
+    assert [offered.accepts(2, ranks) for ranks in (1, 2)] == [True, False]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])

@@ -18,6 +18,8 @@ REPLICAS = (
     *("--tp-size", "2", "--dp-size", "2", "--enable-dp-attention", "--max-total-tokens", "256"),
     *("--max-running-requests", "4", "--chunked-prefill-size", "256"),
 )
+DRAFTS = "--speculative-eagle-topk 1 --speculative-num-steps 2 --speculative-num-draft-tokens 3"
+FAMILIES = {"windows": "sliding_window", "states": "qwen3_5", "eagle3": "sliding_window", "nextn": "qwen3_5"}
 FAULTS = {
     "sliding_window": {"kind": "foreign_window", "position": -3},
     "qwen3_5": {"kind": "foreign_state"},
@@ -26,20 +28,34 @@ HEADS = {"sliding_window": {}, "qwen3_5": {"linear_num_key_heads": 2, "linear_nu
 """On a CPU, SGLang pads heads that the ranks cannot split."""
 FLAGS = {
     "sliding_window": (*TRITON, "--swa-full-tokens-ratio", "0.9"),
-    "qwen3_5": ("--max-mamba-cache-size", "20"),
+    "qwen3_5": ("--max-mamba-cache-size", "24"),
 }
 
 
-@pytest.fixture(scope="module", params=["sliding_window", pytest.param("qwen3_5", marks=pytest.mark.matrix)])
+def speculation(name):
+    if name == "eagle3":
+        draft = tiny_model("eagle3_draft", num_attention_heads=2, num_key_value_heads=2)
+        return f"{DRAFTS} --speculative-algorithm EAGLE3 --speculative-draft-model-path {draft}".split()
+    if name == "nextn":
+        return [*TRITON, *f"{DRAFTS} --speculative-algorithm NEXTN --mamba-track-interval 64".split()]
+    return []
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.matrix] * (name != "windows")) for name in FAMILIES],
+)
 def site(request, tmp_path_factory):
-    model = tiny_model(request.param, num_attention_heads=2, num_key_value_heads=2, **HEADS[request.param])
+    family, drafts = FAMILIES[request.param], speculation(request.param)
+    model = tiny_model(family, num_attention_heads=2, num_key_value_heads=2, **HEADS[family])
     policy = make_policy(tmp_path_factory.mktemp("policy"), {"acme": "", "globex": ""})
-    flags = (*PLAIN, *FLAGS[request.param])
+    flags = (*PLAIN, *FLAGS[family])
     env = {"TRITON_INTERPRET": "1", "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
-    guarded = serve(model, *flags, *REPLICAS, policy=policy.path, env=env, faults=True)
+    guarded = serve(model, *flags, *REPLICAS, *drafts, policy=policy.path, env=env, faults=True)
     with started_together(guarded, serve(model, *flags, env=env)) as (server, stock):
         yield types.SimpleNamespace(
             name=request.param,
+            family=family,
             server=server,
             stock=Stock(stock),
             faults=[Faults(server, replica=replica) for replica in (0, 1)],
@@ -73,7 +89,7 @@ def test_churn_on_uneven_replicas_raises_no_false_alarm(site):
     site.stock.learn(prompts, 3)
     keys = (site.acme, site.globex)
     for faults in site.faults:  # SGLang does not convert a step that saves Mamba checkpoints
-        faults.decode_as_extend(site.name == "sliding_window")
+        faults.decode_as_extend(site.name == "windows")
     together(
         *(
             functools.partial(hit, site, keys[at % 2], int(len(tokens) < 64), tokens, 3)
@@ -89,7 +105,7 @@ def test_churn_on_uneven_replicas_raises_no_false_alarm(site):
 def test_a_fault_in_the_second_pool_ends_one_request(site):
     victim, other = prompt(2, 10), prompt(3, 12)
     site.stock.learn([victim, other], 4)
-    site.faults[1].arm(Fault(victim=victim, other=other, step=2, **FAULTS[site.name]))
+    site.faults[1].arm(Fault(victim=victim, other=other, step=2, **FAULTS[site.family]))
     site.faults[1].gather(2)
     ended, *_ = together(
         lambda: site.server.post("/generate", site.globex, greedy(victim, 4) | {"routed_dp_rank": 1}),

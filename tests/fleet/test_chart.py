@@ -87,6 +87,17 @@ def test_the_pods_get_the_policy_byte_for_byte_and_its_secret(helm, made, monkey
     assert holders == {"sglang", "edge"}
 
 
+def test_the_files_that_a_policy_names_lie_beside_it_and_its_logs_cannot(helm, tmp_path):
+    (keys := tmp_path / "keys").write_text('{"keys": []}')
+    done = helm("template", "llm", more=[rf"--set-file=files.jwks\.json={keys}"])
+    (folder,) = (one["binaryData"] for one in yaml.safe_load_all(done.stdout) if "binaryData" in one)
+    assert base64.b64decode(folder["jwks.json"]) == keys.read_bytes()
+    for path, refused in (("usage.jsonl", True), ("/logs/usage.jsonl", False)):
+        (policy := tmp_path / "policy").write_text(f'usage_log = "{path}"\n{helm.bare.read_text()}')
+        done = helm("template", "llm", more=[f"--set-file=policy={policy}"])
+        assert (done.returncode, "absolute paths" in done.stderr) == (refused, refused)
+
+
 def test_the_commands_are_those_that_the_tests_and_the_docs_run(made):
     named, commands = containers(made), typer.main.get_command(cli.app).commands
     assert tuple(named["router"]["args"]) == BLIND_FLAGS

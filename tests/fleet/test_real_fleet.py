@@ -212,7 +212,7 @@ def test_a_customer_with_a_token_keeps_its_hits_and_its_plan(ours):
     text = words()
     assert [ours.hit(token(org, "free"), text) for org in ("walk-in", "walk-in", "other")] == [0, 1, 0]
     two = [ours.ask(token("walk-in", plan), "hello", COMPLETIONS, {"n": 2}) for plan in ("free", "pro")]
-    assert (two[0].is_client_error, "max_running_requests" in two[0].text) == (True, True)
+    assert (two[0].is_client_error, "at most 1 may" in two[0].text) == (True, True)
     assert two[1].is_success
     assert ours.ask(token("walk-in", "gold"), text).status_code == 403
     expired = ours.ask(token("walk-in", "free", -5), text)
@@ -387,6 +387,17 @@ def test_routing_is_blind_behind_the_edge_and_leaks_with_the_routers_defaults(ou
     key = ours.keys["router"] if ours.name == "smg" else None
     with fleet.serve_router(ours.replicas, key, name=ours.name) as stock:
         finding = routing_finding(stock.url, ours.keys)
+    assert finding.verdict is audit.Verdict.LEAK, finding.evidence
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("ours", SET_UPS[:1], indirect=True)
+def test_the_whole_audit_passes_the_fleet_and_the_native_route_shows_a_stock_routers_leak(ours):
+    callers = audit.Caller(ours.keys["acme"]), audit.Caller(ours.keys["globex"])
+    report = audit.run_audit(audit.Settings(ours.front.url, *callers))
+    assert report.verdict is audit.Verdict.ISOLATED, report.to_json()
+    with fleet.serve_router(ours.replicas, None) as stock:
+        finding = routing_finding(stock.url, ours.keys, "/generate")
     assert finding.verdict is audit.Verdict.LEAK, finding.evidence
 
 

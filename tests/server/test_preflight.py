@@ -21,7 +21,7 @@ from kvguard import UnguardedError, cli
 from kvguard.policy import Policy
 from kvguard.sglang import start, versions
 from kvguard.sglang.attention import registration
-from kvguard.sglang.flags import features, support
+from kvguard.sglang.flags import features, support, tested
 from kvguard.sglang.flags.obstacle import Level
 from kvguard.sglang.pools import families, kinds
 from kvguard.sglang.preflight import command, gpus, settings
@@ -114,7 +114,7 @@ def test_a_pool_whose_copies_are_not_followed_cannot_be_copied(judge, model):
     ("line", "obstacles"),
     [
         ("", []),
-        ("--tp 2 --attn-dp-size 2", ["Speculation with attention data parallelism on this model"]),
+        ("--tp 2 --attn-dp-size 2", []),
         ("--disable-radix-cache", ["Draft states that outlast their step"]),
         ("--enable-linear-replayssm-spec", ["KV pool", "Speculation on this model"]),
     ],
@@ -122,6 +122,29 @@ def test_a_pool_whose_copies_are_not_followed_cannot_be_copied(judge, model):
 def test_a_mamba_model_may_speculate_if_its_draft_states_last_one_step(judge, line, obstacles):
     drafts = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
     assert named(judge(f"--speculative-algorithm NEXTN {drafts} {line}", "mamba")) == obstacles
+
+
+@pytest.mark.parametrize(
+    ("kind", "model"),
+    list(zip(tested.RUNS, ("mha", "mla", "dsa", "swa", "mamba", "minimax_sparse", "dsv4"), strict=True)),
+)
+def test_the_table_of_models_against_features_is_true(judge, monkeypatch, kind, model):
+    monkeypatch.setenv("KVGUARD_PREFILL_SERVERS", "127.0.0.1:8998")
+    drafts = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
+    lines = (
+        *("--tp 2", "--tp 2 --attn-dp-size 2", "--pp-size 2"),
+        "--tp 16 --dcp-size 2" + " --attention-backend triton" * (model in ("mha", "mla", "mamba")),
+        *(f"--speculative-algorithm EAGLE {drafts}", "--enable-hierarchical-cache"),
+        "--disaggregation-mode prefill",
+    )
+    for line, cell in zip(lines, tested.RUNS[kind], strict=True):
+        report = judge(line, model)
+        level = Level.REFUSED if cell == tested.REFUSED else Level.GUARDED
+        assert report.level is level, (line, report.obstacles)
+        if cell not in (tested.REFUSED, tested.NOT_RUN):
+            file, _, case = cell.partition(" ")
+            source = (Path(__file__).parents[1] / "deployments" / file).read_text()
+            assert "Fault" in source and (not case or f'"{case}"' in source), cell
 
 
 def test_every_argument_that_the_rules_read_is_sglangs():
@@ -326,15 +349,6 @@ def test_the_benchmark_counts_each_commands_level(tmp_path):
             "--pp-size 2",
             '\n[guard]\non_violation = "log"\n',
             ["Only logging violations in a pipeline"],
-        ),
-        (
-            "mamba",
-            "--tp 2 --dcp-size 2 --attention-backend triton",
-            "",
-            [
-                "Decode context parallelism on this model",
-                "Decode context parallelism with this attention backend",
-            ],
         ),
         ("mla", "--tp 2 --dcp-size 2 --attention-backend flashmla", "", []),
         (

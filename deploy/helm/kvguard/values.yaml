@@ -4,6 +4,8 @@ imagePullSecrets: []
 
 # The text of kvguard.toml, without its secret_file line. Required: --set-file policy=FILE
 policy: ""
+# The files that it names, such as a jwks_file, by name: --set-file 'files.jwks\.json=FILE'
+files: {}
 
 # Either name a Secret that has the keys `secret` and `router-key`, or give both values with --set-file.
 secret:

@@ -112,6 +112,9 @@ class Report:
             Verdict.ISOLATED: f"All {len(made)} checks passed. On every route A saw its own cache hits, and "
             f"B's AUC for A's prompts is below {self.plan.effect:g}.",
         }[self.verdict]
+        routing = [finding.verdict for finding in self.findings if finding.check.startswith("routing")]
+        if set(routing) == {Verdict.SKIPPED}:
+            text += " Routing was not checked, so this says nothing about a fleet."
         return text + (" A and B used the same key and headers." if self.same_caller else "")
 
     def to_json(self) -> str:

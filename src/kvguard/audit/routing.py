@@ -5,6 +5,7 @@ long, with that opening. It hits only if it lands on the same replica. A cache-a
 match and picks an idler replica, unless A has sent the whole prompt: then all of B's requests follow A's.
 """
 
+import dataclasses
 import random
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,8 @@ from kvguard.audit.statistics import Plan, compare_order, compare_outcomes
 CHECK = "routing"
 _ROUTES = ("/v1/completions", "/v1/chat/completions")
 """Every router carries these, and each reads their prompts in its own way."""
+_NATIVE = "/generate"
+"""It reports hits even without --enable-cache-report."""
 _OPENING_PART = 5
 _BUSY_TOKENS = 256
 _CONTROL_REPEATS = 16
@@ -23,8 +26,22 @@ _EARLY_LOOK = 16
 """Most servers give the same outcome in every trial, which settles the matter sooner than times can."""
 
 
-def routes_to_check(routes: Sequence[Route]) -> dict[str, Route]:
-    return {f"{CHECK}: {route.path}": route for route in routes if route.path in _ROUTES}
+def routes_to_check(routes: Sequence[Route]) -> dict[str, list[Route]]:
+    """For each check, its route and the one that stands in for it if it reports no hits."""
+    native = [route for route in routes if route.path == _NATIVE]
+    return {f"{CHECK}: {route.path}": [route, *native] for route in routes if route.path in _ROUTES}
+
+
+async def check_first(
+    client: Client, routes: Sequence[Route], check: str, plan: Plan, advance: Callable[[], None]
+) -> Finding:
+    """Check the first of these routes on which B is told of its hits."""
+    finding = await check_routing(client, routes[0], check, plan, advance)
+    for other in routes[1:]:
+        if finding.verdict is Verdict.SKIPPED:
+            finding = await check_routing(client, other, check, plan, advance)
+            finding = dataclasses.replace(finding, evidence=f"On {other.path}: {finding.evidence}")
+    return finding
 
 
 async def check_routing(
@@ -79,7 +96,11 @@ async def _cached_after_opening(client: Client, route: Route, tokens: int, known
     prompt = f"{opening} {fresh_prompt(whole - tokens)}"
     await route.ask(client, a, prompt if known else fresh_prompt(whole))
     await route.ask(client, b, opening)
-    lasting = route.body(opening) | {"stream": True, "max_tokens": _BUSY_TOKENS, "ignore_eos": True}
+    lasting = route.body(opening) | {"stream": True}
+    if route.path == _NATIVE:
+        lasting["sampling_params"] = {"max_new_tokens": _BUSY_TOKENS, "ignore_eos": True}
+    else:
+        lasting |= {"max_tokens": _BUSY_TOKENS, "ignore_eos": True}
     async with client.stream(b, route.path, lasting) as busy:
         if not busy.is_success:
             raise ProbeError(f"a streamed request got HTTP {busy.status_code}")

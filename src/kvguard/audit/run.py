@@ -62,8 +62,8 @@ async def _audit(settings: Settings, progress: Progress | None) -> Report:
         for route in routes:
             checks[route.path] = partial(check_reuse, client, route, plan, advance)
         checks[order.CHECK] = partial(order.check_order, client, routes[0], plan, advance)
-        for name, route in routed.items():
-            checks[name] = partial(routing.check_routing, client, route, name, plan, advance)
+        for name, choices in routed.items():
+            checks[name] = partial(routing.check_first, client, choices, name, plan, advance)
         by_path = {route.path: route for route in routes}
 
         def add(features: Sequence[_Feature]) -> None:

@@ -40,7 +40,7 @@ class PublicPrefixes:
         """
         self.whole_only, self.lookahead = whole_only, lookahead
         self.namespace = keyring.public_namespace()
-        self._page_size = page_size
+        self.page_size = page_size
         self._keyring = keyring
         self._hidden = functools.lru_cache(maxsize=4096)(self._hide)
         self._declare({str(number): tokens for number, tokens in enumerate(prefixes)})
@@ -60,8 +60,8 @@ class PublicPrefixes:
         self.pinned_tokens = sum(len(prompt) - self.lookahead for prompt in self.prompts) - overlap
 
     def _whole_pages(self, tokens: Sequence[int]) -> "array[int]":
-        pages = (len(tokens) - self.lookahead) // self._page_size
-        return array("q", tokens[: pages * self._page_size + self.lookahead] if pages > 0 else ())
+        pages = (len(tokens) - self.lookahead) // self.page_size
+        return array("q", tokens[: pages * self.page_size + self.lookahead] if pages > 0 else ())
 
     def public_len(self, prompt: "array[int]") -> int:
         """Return the longest whole-page beginning that `prompt` has in common with a public prefix."""
@@ -94,4 +94,4 @@ class PublicPrefixes:
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle)
-        return max(low - self.lookahead, 0) // self._page_size * self._page_size
+        return max(low - self.lookahead, 0) // self.page_size * self.page_size

@@ -9,7 +9,8 @@ import typer
 from kvguard.cli import servers
 from kvguard.cli.options import DEFAULT_POLICY, POLICY_VARIABLE, AsJson
 from kvguard.cli.output import print_json, print_table, remark
-from kvguard.policy.policy import fingerprint
+from kvguard.errors import PolicyError
+from kvguard.policy.policy import fingerprint, load_without_secret
 from kvguard.policy.reading import blame, read_bytes
 
 _FORMAT = 1
@@ -35,8 +36,7 @@ def status(
     wanted = None
     if policy is not None or DEFAULT_POLICY.exists():
         policy = policy or DEFAULT_POLICY
-        with blame(policy):
-            wanted = fingerprint(read_bytes(policy))
+        wanted = _fingerprint_of(policy)
     with servers.client(timeout) as http:
         found = servers.find(http, urls, routers, names)
         answers = servers.ask_all(http, found, key, "/kvguard/status") + found.failures
@@ -58,6 +58,17 @@ def status(
         remark(f"{policy} is policy {wanted}." if policy else f"Most servers have policy {wanted}.")
     if not ok:
         raise typer.Exit(1)
+
+
+def _fingerprint_of(path: Path) -> str:
+    """A file that does not load is no reason to withhold the status, since servers may be refusing it."""
+    with blame(path):
+        content = read_bytes(path)
+    try:
+        return load_without_secret(path).fingerprint
+    except PolicyError as error:
+        remark(f"warning: {error}")
+        return fingerprint(content)
 
 
 def _row(server: servers.Answer) -> dict[str, Any]:

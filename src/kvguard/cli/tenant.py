@@ -17,6 +17,8 @@ from kvguard.policy.schema import TenantTable
 from kvguard.policy.tenants import Roster, split_share
 from kvguard.policy.values import compose
 
+_SPELLING = "It is external, so the name must be spelt as its tokens or its gateway spell it."
+
 app = typer.Typer(no_args_is_help=True, help="Add, change, list, suspend, resume and remove tenants.")
 
 Name = Annotated[str, typer.Argument(help="The tenant's name.")]
@@ -68,6 +70,8 @@ def add(
         return
     if result.tenant(name).external:
         remark(f"It is external: it keeps what it had as the unlisted tenant {name}, if it was one.")
+        if external is None:
+            remark(f"With [jwt], a token that names {name} would enter it. --no-external prevents that.")
     elif external is None and result.jwt is not None and result.jwt.listed_tenants == "external":
         remark(f"Tokens that name {name} are now refused. To list such a customer, add it with --external.")
     _note_reservations(result, reserved_tokens)
@@ -100,6 +104,8 @@ def set_tenant(
         raise typer.BadParameter("give a setting, such as --max-running-requests 16, or --unset")
     before = edits.set_tenant(policy, name, settings, deleted)
     remark(f"Changed {name}.")
+    if before.external and not before.keys:
+        remark(_SPELLING)
     if (result := review_edit(policy)) is None:
         return
     tenant = result.tenant(name)
@@ -124,7 +130,7 @@ def suspend(name: Name, policy: PolicyPath = DEFAULT_POLICY) -> None:
     mistakes = edits.set_suspended(policy, name, True)
     remark(f"Suspended {name}.")
     if (result := review_edit(policy, mistakes)) is not None and result.tenant(name).external:
-        remark("It is external, so the name must be spelt as its tokens or its gateway spell it.")
+        remark(_SPELLING)
 
 
 @app.command()

@@ -344,6 +344,7 @@ _HYBRIDS = (
         "mem_cache.unified_cache.components.swa:SWAComponent",
         overrides="""evict_component apply_component_action
             _recover_from_incoming(node incoming_full cache_actions)""",
+        reads="_free_out_of_window_slots",
     ),
     Owner(
         "mem_cache.allocator.swa:SWATokenToKVPoolAllocator",
@@ -436,14 +437,16 @@ _MOONCAKE_STORE = (
 _NIXL = (
     Owner(
         "disaggregation.nixl.conn:NixlKVManager",
-        overrides="add_transfer_request(wait_event)@0.5 transfer_worker@0.5 _await_handles@0.5",
+        overrides="add_transfer_request(wait_event)@0.5 transfer_worker@0.5 _await_handles@0.5 "
+        "_handle_abort_notification@0.5 _on_transfer@1.0",
     ),
 )
 
 _DISAGGREGATION = (
     Owner(
         "disaggregation.prefill:SchedulerDisaggregationPrefillMixin",
-        hooks="_send_kv_chunk(last_chunk)@0.5 _send_kv(end_idx)@1.0 process_batch_result_disagg_prefill",
+        hooks="""_send_kv_chunk(last_chunk end_idx)@0.5 _send_kv(end_idx)@1.0
+            process_batch_result_disagg_prefill""",
     ),
     Owner("disaggregation.prefill:PrefillBootstrapQueue", hooks="add"),
     Owner(
@@ -462,13 +465,15 @@ _DISAGGREGATION = (
         "disaggregation.common.conn:CommonKVManager",
         hooks="__init__ is_abort_release_safe apply_prefill_status(bootstrap_room)",
         assigns="kv_status_msg_carries_reason",
+        reads="_staging_outstanding _deferred_ack_poisoned_rooms",
     ),
     Owner(
         "disaggregation.base.conn:KVArgs", assigns="kv_data_ptrs kv_data_lens kv_item_lens kv_cache_dtype_str"
     ),
     Owner(
         "disaggregation.mooncake.conn:MooncakeKVManager",
-        overrides="send_kvcache send_kvcache_slice send_kvcache_dcp",
+        overrides="""send_kvcache send_kvcache_slice send_kvcache_dcp _handle_abort_notification@0.5
+            _on_transfer@1.0""",
     ),
     Owner("layers.radix_attention:RadixAttention", assigns="k_scale v_scale"),
     Owner("disaggregation.mooncake.conn", mentions="apply_prefill_status@0.5"),
@@ -491,7 +496,7 @@ _DISAGGREGATION = (
             output_token_sampling_logprobs output_topk_p output_topk_index output_hidden_states
             output_dsa_topk_indices""",
     ),
-    Owner("mem_cache.common", hooks="backup_kv_cache restore_kv_cache"),
+    Owner("mem_cache.common", hooks="backup_kv_cache restore_kv_cache checkpoint_kv_cache"),
     Owner("mem_cache.kv_cache_builder", hooks="resolve_decode_retraction_backup"),
 )
 
@@ -554,7 +559,7 @@ _PROTOCOLS = (
     Owner(
         f"{_REQ}:ReqKvInfo",
         reads="""req_pool_idx cache_protected_len kv_allocated_len holds_kv mamba_pool_idx
-            mamba_ping_pong_track_buffer""",
+            mamba_last_track_seqlen mamba_ping_pong_track_buffer""",
     ),
     Owner(
         "managers.schedule_batch:ScheduleBatch",

@@ -36,6 +36,7 @@ class KVRecord(Protocol):
     kv_allocated_len: int
     holds_kv: bool
     mamba_pool_idx: torch.Tensor
+    mamba_last_track_seqlen: int | None
     mamba_ping_pong_track_buffer: torch.Tensor | None
 
 

@@ -9,6 +9,7 @@ from kvguard.policy import Policy
 from kvguard.sglang import contract, contract_check, cpu, versions
 from kvguard.sglang.features.disaggregation.hooks import HOOKS as DISAGGREGATION_HOOKS
 from kvguard.sglang.features.disaggregation.nixl import HOOKS as NIXL_HOOKS
+from kvguard.sglang.features.disaggregation.offered import HOOKS as OFFER_HOOKS
 from kvguard.sglang.features.grpc.hooks import HOOKS as GRPC_HOOKS
 from kvguard.sglang.features.hicache.hooks import HOOKS as HICACHE_HOOKS
 from kvguard.sglang.features.hicache.mooncake_store import HOOKS as MOONCAKE_STORE_HOOKS
@@ -17,6 +18,8 @@ from kvguard.sglang.features.replicas.hooks import HOOKS as REPLICA_HOOKS
 from kvguard.sglang.features.sparse.hooks import HOOKS as SPARSE_HOOKS
 from kvguard.sglang.features.speculation.hooks import HOOKS as SPECULATION_HOOKS
 from kvguard.sglang.features.states.drafts import HOOKS as DRAFT_STATE_HOOKS
+from kvguard.sglang.features.states.sessions import HOOKS as SESSION_STATE_HOOKS
+from kvguard.sglang.features.windows.sliding import HOOKS as WINDOW_HOOKS
 from kvguard.sglang.flags import features
 from kvguard.sglang.flags.launch import is_from_command_line
 from kvguard.sglang.flags.obstacle import refuse
@@ -103,6 +106,8 @@ _ALL: tuple[dict[str, Hook], ...] = (
     SCHEDULER_HOOKS,
     OUTPUT_HOOKS,
     FAIRNESS_HOOKS,
+    SESSION_STATE_HOOKS,  # outside those of fair service
+    WINDOW_HOOKS,
     PATTERN_CHECK_HOOKS,
     PATTERN_HOOKS,
     GRAMMAR_HOOKS,
@@ -116,6 +121,7 @@ _ALL: tuple[dict[str, Hook], ...] = (
     MOONCAKE_STORE_HOOKS,
     DISAGGREGATION_HOOKS,
     NIXL_HOOKS,
+    OFFER_HOOKS,
     PIPELINE_HOOKS,  # outside the scheduler's
     {
         "sglang.srt.server_args.ServerArgs.resolve_once": _resolve_once,

@@ -39,6 +39,11 @@ RESPONSE_STORES = (
 )
 """What `/v1/responses` keeps by response id."""
 
+ADMISSION = "sglang.srt.managers." + (
+    "scheduler_components.prefill_admission" if IS_1_0 else "schedule_policy"
+)
+"""The module of `PrefillAdder`."""
+
 SEND_KV = "_send_kv" if IS_1_0 else "_send_kv_chunk"
 """The scheduler's method through which every page leaves a prefill server."""
 

@@ -52,7 +52,13 @@ def census(
         stacks = [s for value in drafts for s in (value if isinstance(value, list) else [value])]
         counts.append((0, 0, sum(bool(stack.any()) for stack in stacks if stack is not None and not pads)))
     twice, lost, residue = map(sum, zip(*counts, strict=True))
-    return {"free": len(free), "cached": len(cached), "twice": twice, "lost": lost, "residue": residue}
+    found = {"free": len(free), "cached": len(cached), "twice": twice, "lost": lost, "residue": residue}
+    if windows is not allocator:
+        data = (node.component_data[ComponentType.SWA] for node in _below(tree_cache.tree_core.root_node))
+        found["locked_windows"] = sum(
+            len(one.value) for one in data if one.lock_ref and one.value is not None
+        )
+    return found
 
 
 def _count(

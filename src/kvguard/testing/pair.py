@@ -24,6 +24,8 @@ TransferFault = Literal[
     "flipped_bit",
     "misplaced_pages",  # they land in reverse order
     "stalled_write",  # it waits for `resume`, while later requests pass it
+    "held_write",  # it waits for `resume`, and all later writes wait behind it
+    "slow_write",  # the same, until the next prompt has been computed to its end
     "stale_state",  # the KV is written, but not the indexer's keys, the window or the Mamba state
     # On the decode server:
     "handed_in_use",  # the next request is given a page of one that is running
@@ -114,6 +116,7 @@ def _route(prefill: Server, decode: Server, bootstrap_port: int) -> Iterator[Ser
         *("--prefill", prefill.url, str(bootstrap_port), "--decode", decode.url, "--policy", "round_robin"),
         *("--host", "127.0.0.1", "--port", str(port)),
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())),
+        *("--prefill-policy", "manual", "--history-backend", "none"),
         *("--disable-retries", "--disable-circuit-breaker", "--disable-health-check"),
     ]
     url = f"http://127.0.0.1:{port}"

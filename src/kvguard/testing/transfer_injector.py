@@ -26,7 +26,9 @@ class TransferInjector:
         entrance = scheduler.disagg_prefill_bootstrap_queue or scheduler.disagg_decode_prealloc_queue
         receiving = scheduler.disagg_decode_transfer_queue
         match action:
-            case "flipped_bit" | "misplaced_pages" | "stalled_write":
+            case "flipped_bit" | "misplaced_pages" | "stalled_write" | "held_write" | "slow_write":
+                if action == "slow_write":
+                    self._once(scheduler.disagg_metadata_buffers, "set_buf", self._resume)
                 write = functools.partial(self._write, action, entrance.kv_manager)
                 if not hasattr(entrance.kv_manager, "executors"):
                     write = functools.partial(_write_with_nixl, write, entrance.kv_manager)
@@ -75,6 +77,10 @@ class TransferInjector:
         self._resumed.clear()
         setattr(target, name, call)
 
+    def _resume(self, original: Hook, *args: Any) -> Any:
+        self._resumed.set()
+        return original(*args)
+
     def _keep_pages(self, original: Hook, holder: Any, *args: Any, **kwargs: Any) -> Any:
         req, size = getattr(holder, "req", holder), self._allocator.page_size
         row = self._scheduler.req_to_token_pool.req_to_token[req.kv.req_pool_idx]
@@ -86,8 +92,9 @@ class TransferInjector:
         session, sources, pointers, targets, *rest = args
         keys = (layouts.page_buffers(self._allocator) or [])[0]
         byte = keys[int(sources[0])].flatten().view(torch.uint8).numpy()[:1]
-        if kind == "stalled_write":
-            _replace_workers(manager)
+        if kind in ("stalled_write", "held_write", "slow_write"):
+            if kind == "stalled_write":
+                _replace_workers(manager)
             self._stage = "stalled"
             self._resumed.wait()
         elif kind == "misplaced_pages":

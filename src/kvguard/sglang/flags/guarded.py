@@ -52,12 +52,12 @@ FEATURES: tuple[Feature, ...] = (
     Feature(
         "Pipeline parallelism",
         above_one("pp_size"),
-        "real server, two stages, and a Mamba hybrid on two stages of two ranks, with faults",
+        "real servers of two and three stages, and a Mamba hybrid on two stages of two ranks, with faults",
     ),
     Feature(
         "Decode context parallelism",
         above_one("dcp_size"),
-        "real server, two ranks, MLA with a stand-in for its kernel, with faults",
+        "real server, two ranks, with faults: MLA with a stand-in for its kernel, and a Mamba hybrid",
     ),
     Feature(
         "Attention data parallelism",
@@ -67,7 +67,7 @@ FEATURES: tuple[Feature, ...] = (
     Feature(
         "Prefill/decode disaggregation",
         other_than("disaggregation_mode", "null"),
-        "real pair behind sglang-router, over Mooncake's TCP transport, with faults",
+        "real pairs behind sglang-router, over Mooncake's and NIXL's TCP transports, with faults",
     ),
     Feature(
         "HiCache",
@@ -102,7 +102,9 @@ _STAND_INS = "minimax-and-deepseek-v4.md#what-ran"
 MODELS: dict[str, str] = {
     "MHA and GQA": "real server, with faults",
     "MLA (DeepSeek V3, Kimi)": "real server, with faults",
-    "Sparse attention and its indexer cache (GLM 5)": "real pool and allocator only: the indexer needs a GPU",
+    "Sparse attention and its indexer cache (GLM 5)": (
+        "real server and pool, with faults in both caches; a torch stand-in for the GPU's attention backend"
+    ),
     "Sliding-window hybrids": _HYBRID,
     "Mamba hybrids": _HYBRID,
     "MiniMax M3": f"real server, with faults; [stand-ins]({_STAND_INS}) for two kernels",
@@ -138,7 +140,7 @@ GUARDED: dict[str, str] = {
     "They add ranks, replicas or HTTP workers. Each is guarded, and ranks agree on every verdict.": """
         tp_size dp_size load_balance_method tokenizer_worker_num attn_dp_size enable_dp_attention
         enable_dp_attention_local_control_broadcast pp_max_micro_batch_size pp_async_batch_depth
-        enable_dynamic_chunking dcp_size dcp_comm_backend dcp_replicate_q_proj
+        pp_size enable_dynamic_chunking dcp_size dcp_comm_backend dcp_replicate_q_proj
     """,
     "They add to a reply, or cut it from a batch's result. Each row's span is checked.": """
         is_embedding enable_mis sampling_backend sampling_mask_max_tokens enable_return_hidden_states

@@ -8,6 +8,7 @@ from kvguard.sglang.flags.guarded import FEATURES, GUARDED, MODELS
 from kvguard.sglang.flags.harmless import HARMLESS
 from kvguard.sglang.flags.obstacle import Cause
 from kvguard.sglang.flags.refused import REFUSALS, Refusal
+from kvguard.sglang.flags.tested import COLUMNS, NOT_RUN, REFUSED, RUNS
 
 _PAGE = """\
 # Support
@@ -40,9 +41,16 @@ Any other model gets namespaces only. So do encoder-decoder models, and KV types
 that kvguard does not know, such as DeepSeek V4.1's, is not scrubbed either, and no test has run
 one. The log and `given_up` in the status say what is given up.
 
-Hybrids cannot have `check_bytes`, and Mamba hybrids cannot speculate. Public prefixes cannot be used with
-disaggregation. HiCache, disaggregation and fused attention need a plain MHA or MLA pool. Whether a hybrid's
+Hybrids cannot have `check_bytes`, and fused attention needs a plain MHA or MLA pool. Whether a hybrid's
 [second pool has room](how-it-works.md#eviction) for reservations and public prefixes shows only at the start.
+
+## Models against features
+
+A link leads to the test that runs the two together in a real server, with an injected fault, and names its
+case. *Not run* means that they start as guarded, since each has a test of its own, but no test runs both.
+Some cases run in `make test-matrix` and not in CI.
+
+{runs}
 
 ## Guarded
 
@@ -102,12 +110,24 @@ The server then logs a warning for each. Nothing in the table of refusals can be
 def as_markdown() -> str:
     return _PAGE.format(
         models="\n".join(f"| {kind} | {tested} |" for kind, tested in MODELS.items()),
+        runs=_runs(),
         features="\n".join(f"| {f.name} | {_flags(f.when)} | {f.tested} |" for f in FEATURES),
         refusals="\n".join(map(_row, REFUSALS)),
         guarded=_groups(GUARDED),
         harmless=_groups(HARMLESS),
         reviewed=REVIEWED,
     )
+
+
+def _runs() -> str:
+    rows = [("", *COLUMNS), *((kind, *map(_cell, cells)) for kind, cells in RUNS.items())]
+    head, *body = (f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join((head, "|---" * len(rows[0]) + "|", *body))
+
+
+def _cell(run: str) -> str:
+    file, _, case = run.partition(" ")
+    return run if run in (REFUSED, NOT_RUN) else f"[{case or 'yes'}](../tests/deployments/{file})"
 
 
 def _flags(conditions: tuple[When, ...]) -> str:

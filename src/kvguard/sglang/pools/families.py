@@ -23,8 +23,8 @@ _LATE_DRAFT_STATES = (
     "SGLANG_ENABLE_PP_SPEC",
     "SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH",
 )
-_SPREAD_PAGES = ("cutedsl_mla", "flashmla", "trtllm_mla")
-"""MLA's attention backends that know which of a page's slots a rank holds."""
+_SPREAD_PAGES = ("cutedsl_mla", "flashmla", "triton", "trtllm_mla")
+"""The attention backends that know which of a page's slots a rank holds."""
 _ONE_POOL = "Pass --disable-hybrid-swa-memory, with which all layers share one pool"
 _OTHER_MODEL = "Serve a kind of model that docs/support.md lists"
 
@@ -76,22 +76,6 @@ def _against_flags(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
             passed(["speculative_algorithm"]),
             "it needs a draft with a plain KV pool, and a target of a known kind",
             "Serve this model without speculation",
-            Cause.UNTESTED,
-        )
-    if speculates and pools.hybrid and (launch.value("attn_dp_size") or 1) > 1:
-        yield Obstacle(
-            "Speculation with attention data parallelism on this model",
-            passed(["speculative_algorithm", "attn_dp_size"]),
-            "together they have not been tested with a second pool",
-            "Remove one of the two",
-            Cause.UNTESTED,
-        )
-    if speculates and pools.states and launch.value("disaggregation_mode") not in (None, "null"):
-        yield Obstacle(
-            "Speculation with disaggregation on this model",
-            passed(["speculative_algorithm", "disaggregation_mode"]),
-            "together they have not been tested with Mamba states",
-            "Remove one of the two",
             Cause.UNTESTED,
         )
     if speculates and pools.states and (late := [name for name in _LATE_DRAFT_STATES if launch.value(name)]):
@@ -178,11 +162,11 @@ def _against_spread_pages(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
     if (launch.value("dcp_size") or 1) == 1:
         return
     passed = f"{launch.describe(['dcp_size'])}, on {pools.name}"
-    if not pools.plain:
+    if pools.windows or not (pools.plain or pools.states):
         yield Obstacle(
             "Decode context parallelism on this model",
             passed,
-            "it has not been run with a second pool or an indexer's cache",
+            "it has been tested only with MHA, MLA and Mamba states",
             "Serve this model with --tp-size alone",
             Cause.UNTESTED,
         )
@@ -192,9 +176,8 @@ def _against_spread_pages(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
         yield Obstacle(
             "Decode context parallelism with this attention backend",
             f"{passed}, with {launch.describe(others)}",
-            "it has been run only with MLA, and a backend that does not know the layout would use rows of "
-            "other requests' pages",
-            f"For MLA, pass --attention-backend with one of {', '.join(_SPREAD_PAGES)}",
+            "it may take a slot for a row of this rank's pool, and so use rows of other requests' pages",
+            f"Pass --attention-backend with one of {', '.join(_SPREAD_PAGES)}",
         )
 
 

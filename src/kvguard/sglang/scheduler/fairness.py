@@ -12,16 +12,15 @@ from kvguard.sglang import versions
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.protocols import Batch, Req, Scheduler
 from kvguard.sglang.scheduler.turns import job_of, turns_of
+from kvguard.sglang.versions import ADMISSION
 
 _MANAGERS = "sglang.srt.managers"
 _SCHEDULER = f"{_MANAGERS}.scheduler.Scheduler"
 if versions.IS_1_0:
-    _ADMISSION = f"{_MANAGERS}.scheduler_components.prefill_admission"
     _SORT = f"{_MANAGERS}.schedule_policies.planner.SchedulePlanner.calc_priority"
     _RETRACTION_ORDER = f"{_MANAGERS}.schedule_batch.decode_retraction_order"
 else:
-    _ADMISSION = f"{_MANAGERS}.schedule_policy"
-    _SORT = f"{_ADMISSION}.SchedulePolicy.calc_priority"
+    _SORT = f"{ADMISSION}.SchedulePolicy.calc_priority"
     _RETRACTION_ORDER = f"{_MANAGERS}.schedule_batch.ScheduleBatch._get_decode_retraction_order"
 
 _pass: contextvars.ContextVar[tuple[Scheduler, Batch] | None] = contextvars.ContextVar(
@@ -43,7 +42,7 @@ def _contested() -> tuple[Scheduler, Batch] | None:
 
 
 def _add_result(name: str) -> object:
-    return pkgutil.resolve_name(f"{_ADMISSION}:AddReqResult")[name]
+    return pkgutil.resolve_name(f"{ADMISSION}:AddReqResult")[name]
 
 
 def _add_request_to_queue(original: Hook, scheduler: Scheduler, req: Req, *args: Any, **kwargs: Any) -> None:
@@ -222,9 +221,9 @@ HOOKS: dict[str, Hook] = {
     f"{_SCHEDULER}.get_new_batch_prefill": _get_new_batch_prefill,
     f"{_SCHEDULER}.update_running_batch": _update_running_batch,
     f"{_SCHEDULER}.run_batch": _run_batch,
-    f"{_ADMISSION}.PrefillAdder.add_chunked_req": _add_chunked_req,
-    f"{_ADMISSION}.PrefillAdder.add_one_req": _add_one_req,
-    f"{_ADMISSION}.PrefillAdder._select_prefill_admission": _select_prefill_admission,
+    f"{ADMISSION}.PrefillAdder.add_chunked_req": _add_chunked_req,
+    f"{ADMISSION}.PrefillAdder.add_one_req": _add_one_req,
+    f"{ADMISSION}.PrefillAdder._select_prefill_admission": _select_prefill_admission,
     "sglang.srt.disaggregation.decode.DecodePreallocQueue._update_handshake_waiters": _order_preallocation,
     _SORT: _calc_priority,
     _RETRACTION_ORDER: _retraction_order,

@@ -104,7 +104,7 @@ def _on_idle(original: Hook, scheduler: Any) -> None:
     runtime = runtime_of(scheduler)
     if scheduler.is_fully_idle():
         if not runtime.cache.pins.ready:
-            runtime.cache.pins.warming = False  # the warm-up was aborted, so it is sent again
+            runtime.cache.pins.retry()
         if runtime.healer is not None:
             if runtime.audited_step != scheduler.forward_ct:
                 runtime.audited_step = scheduler.forward_ct

@@ -15,6 +15,8 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from kvguard.cache.public import PublicPrefixes
 from kvguard.sglang.protocols import Key, Req
 
+_MOST_TRIES = 8
+
 
 class Locker(Protocol):
     def lock(self, node: int | None) -> Any: ...
@@ -32,6 +34,11 @@ class Pins:
         self.version = 0
         """Changes whenever `serving` does."""
         self.warming = False
+        """False while `to_warm` may have something to return."""
+        self.warm_ups = 0
+        """How many have been sent."""
+        self._under_way: set[bytes] = set()
+        self._stops: Counter[tuple[bytes, int]] = Counter()
         self._cache = cache
         self._locks: dict[bytes, Any] = {}
         self._hits: Counter[bytes] = Counter()
@@ -79,6 +86,31 @@ class Pins:
     def missing(self) -> "list[array[int]]":
         return [prompt for prompt in self.public.prompts if prompt.tobytes() not in self._locks]
 
+    def to_warm(self) -> "list[array[int]]":
+        """Return the prefixes that need a warm-up. The caller must send them."""
+        prompts = [prompt for prompt in self.missing() if prompt.tobytes() not in self._under_way]
+        self._under_way.update(prompt.tobytes() for prompt in prompts)
+        self.warming = True
+        return prompts
+
+    def end_warm_up(self, req: Req) -> None:
+        """Have it sent again if it pinned nothing, since a busy server may never be idle.
+
+        A hybrid's can be cached short of its end: where it left a cached prefix, or where a chunk was cut.
+        The next goes on from there. If several get no further, the rest wait for `retry`.
+        """
+        name = req.origin_input_ids.tobytes()
+        self._under_way.discard(name)
+        if req.origin_input_ids in self.missing():
+            self._stops[name, req.kv.cache_protected_len] += 1
+            self.warming &= self._stops[name, req.kv.cache_protected_len] > _MOST_TRIES
+
+    def retry(self) -> None:
+        """Call when no request is left, so that the warm-ups which were aborted are sent again."""
+        self._under_way.clear()
+        self._stops.clear()
+        self.warming = False
+
     def pin(self, req: Req) -> None:
         """Lock what a warm-up request has just inserted, unless its prefix was removed meanwhile."""
         name = req.origin_input_ids.tobytes()
@@ -100,7 +132,8 @@ class Pins:
     def forget(self) -> None:
         """Start over, because the pins' locks are gone."""
         self._locks.clear()
-        self.serving, self.warming = None, False
+        self.serving = None
+        self.retry()
         self.version += 1
 
     def public_len_of(self, req: Req) -> int:

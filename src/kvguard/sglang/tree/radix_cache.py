@@ -140,6 +140,8 @@ class GuardedRadixCache(UnifiedRadixCache):
             or (core.condemned and req.last_node is not None and core.node(req.last_node) in core.condemned)
             # It has computed public positions itself, and would give public nodes its windows or states.
             or (self.pins.public.whole_only and req.kv.cache_protected_len < state.public_len)
+            # A warm-up was cut off the grid. From that Mamba checkpoint, none would fall on the prefix's end.
+            or (public and (req.kv.mamba_last_track_seqlen or 0) % self.pins.public.page_size)
         ):
             req.skip_radix_cache_insert = True
         return not req.skip_radix_cache_insert
@@ -165,6 +167,8 @@ class GuardedRadixCache(UnifiedRadixCache):
         super().on_release(req, **kwargs)
         if self._guard is not None:
             self._guard.claims.drop(req.kv.req_pool_idx)
+        if req.kvguard.namespace is self.pins.public.namespace:
+            self.pins.end_warm_up(req)
         self._enforce_cap(self.shares.resident.get(req.kvguard.namespace.share))
 
     def _drain_device_frees(self, device_frees: dict[int, list[torch.Tensor]]) -> None:

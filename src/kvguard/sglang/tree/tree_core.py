@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sglang.srt.mem_cache.evict_policy import LRUStrategy
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface import EvictDeviceNextNodeResult
 
@@ -204,7 +205,24 @@ class GuardedTreeCore(UnifiedTreeCore):
         return freed
 
     def inc_lock_ref(self, node_id: int, *args: Any, **kwargs: Any) -> Any:
+        if ComponentType.SWA in self.components_by_type:
+            self._cut_at_window(self.node(node_id))
         return self._count_locks(super().inc_lock_ref, node_id, *args, **kwargs)
+
+    def _cut_at_window(self, node: Node) -> None:
+        """A lock holds whole nodes. Split the last that it reaches, so that it holds less than two windows.
+
+        The window pool's spare room is counted on that, and a node can be as long as a chunk.
+        """
+        left = window = self.components_by_type[ComponentType.SWA].sliding_window_size
+        window += -window % self.page_size
+        while node is not self.root_node and len(node.key) < left:
+            left, node = left - len(node.key), node.parent
+        has_windows = node.component_data[ComponentType.SWA].value is not None
+        # The split of a node that is being copied to the host would return an action to carry out.
+        if has_windows and len(node.key) > window and node.write_through_pending_id is None:
+            parent, _ = self._split_node(node.key, node, len(node.key) - window)
+            parent.last_access_time = node.last_access_time
 
     def dec_lock_ref(self, node_id: int, *args: Any, **kwargs: Any) -> Any:
         return self._count_locks(super().dec_lock_ref, node_id, *args, **kwargs)

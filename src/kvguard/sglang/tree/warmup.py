@@ -104,14 +104,14 @@ def _read_template(path: str) -> str:
 
 
 def warm_up_requests(pins: Pins, vocab_size: int) -> list[protocols.Req]:
-    pins.warming = True
     reqs = []
-    for number, prompt in enumerate(pins.missing()):
+    for prompt in pins.to_warm():
+        pins.warm_ups += 1
         params = SamplingParams(max_new_tokens=1, temperature=0)
         params.normalize(None)
         # Nobody waits for these requests. A generation model sends no output for them. An embedding model
         # does, and the HTTP process drops it because the id looks like a health check's.
-        rid = f"{HEALTH_CHECK_RID_PREFIX}_kvguard_{pins.version}_{number}_public"
+        rid = f"{HEALTH_CHECK_RID_PREFIX}_kvguard_{pins.warm_ups}_public"
         req = Req(rid, "", array("q", prompt), params, vocab_size=vocab_size)
         req.logprob_start_len = -1
         req.finished_output = True

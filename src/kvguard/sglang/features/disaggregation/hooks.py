@@ -71,9 +71,21 @@ def _send(original: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -
         if last and not utils._is_fake_transfer(req):
             row = req.metadata_buffer_index
             copy.take(Transfer(req, row, check), manifest_field(scheduler.disagg_metadata_buffers, row))
+        if not (last or versions.IS_1_0):
+            kwargs["end_idx"] = _settled_end(scheduler.tree_cache, req, kwargs.get("end_idx"))
         original(scheduler, req, *args, **kwargs)
     elif last:  # if this is not the last chunk, the request is ended with its next result
         req.disagg_kv_sender.abort()
+
+
+def _settled_end(cache: Any, req: Any, end: int | None) -> int | None:
+    """Hold back the pages that the request's next checkpoint may free as duplicates, as SGLang 1.0 does.
+
+    The transfer's thread might read them only afterwards, when they are zeroed or another tenant's.
+    """
+    if req.skip_radix_cache_insert or not cache.supports_prefix_sharing():
+        return end
+    return int(min(req.extend_end if end is None else end, req.kv.cache_protected_len))
 
 
 def _set_buf(original: Hook, buffers: Any, req: Any, *args: Any) -> None:

@@ -56,6 +56,8 @@ class StatePool(AllocatorPool):
         self._full = runtime.pools[0]
         if self.checked and self.ledger.tags.is_cuda:
             warm_states(self.ledger.tags.device)
+        if runtime.forward_stream is not None and not cache.req_to_token_pool.enable_mamba_extra_buffer:
+            allocator.alloc = functools.partial(_alloc_scrubbed, runtime.forward_stream, allocator.alloc)
 
     def wrap(self, allocator: Any) -> None:
         allocator.free = self.freeing(allocator.free, 1)
@@ -180,6 +182,16 @@ class StatePool(AllocatorPool):
         if not prefix_len or req.last_node is None:
             return prefix_len
         return self.savers.get(req.last_node, 0) << POSITION_BITS | prefix_len
+
+
+def _alloc_scrubbed(forward_stream: torch.cuda.Stream, alloc: Hook, count: int) -> Any:
+    """Without slots for saving, SGLang fills a new checkpoint at once, on the scheduler's stream.
+
+    That must come after the slot's scrub, which is queued on the forward's. The host does not wait.
+    """
+    slots = alloc(count)
+    torch.cuda.current_stream(forward_stream.device).wait_stream(forward_stream)
+    return slots
 
 
 def _slots_of(req: Req) -> torch.Tensor:

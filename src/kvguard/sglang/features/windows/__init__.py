@@ -1,5 +1,6 @@
 """Sliding-window layers, which keep their KV in a pool of their own."""
 
+import functools
 from typing import Any
 
 from sglang.srt.mem_cache.unified_cache.cache_action import RecoverSWAWithLockedFull
@@ -8,11 +9,10 @@ from sglang.srt.mem_cache.unified_cache.components.swa import SWAComponent
 
 from kvguard.sglang import versions
 from kvguard.sglang.features.windows.pool import WindowPool
-from kvguard.sglang.hooks import Hook
+from kvguard.sglang.features.windows.sliding import slide
 from kvguard.sglang.pools import layouts
-from kvguard.sglang.protocols import Node, Req
+from kvguard.sglang.protocols import Node
 from kvguard.sglang.runtime import Runtime
-from kvguard.sglang.scopes import FREER, passing
 from kvguard.sglang.tree.components import FreesBySerial
 
 
@@ -42,13 +42,6 @@ def install(runtime: Runtime) -> None:
     cache = runtime.cache
     if layouts.has_windows(cache.token_to_kv_pool_allocator) and (runtime.guard or runtime.scrubber):
         runtime.add_pool(pool := WindowPool(runtime))
-        if pool.checked:
+        if runtime.guard is not None:
             cache.components[pool.component].guarded_pool = pool
-            versions.wrap_sliding(cache, _slide)
-
-
-def _slide(original: Hook, req: Req, *args: Any, **kwargs: Any) -> None:
-    """Free the pages that have left a running request's window, under that request's serial."""
-    if req.kvguard.claim is not None and req.kvguard.incident is None:
-        with passing(FREER, req.kvguard.claim.serial):
-            original(req, *args, **kwargs)
+            versions.wrap_sliding(cache, functools.partial(slide, runtime.guard.claims))
