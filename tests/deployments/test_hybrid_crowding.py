@@ -11,7 +11,7 @@ from kvguard import Policy
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import greedy
 
-pytestmark = [pytest.mark.long, pytest.mark.matrix]
+pytestmark = pytest.mark.long
 
 WHOLE = {"twice": 0, "lost": 0, "residue": 0}
 TRITON = "--attention-backend triton --dtype float16 --triton-attention-num-kv-splits 1"
