@@ -657,6 +657,8 @@ CPU_PLATFORM = (
     Owner("layers.attention.base_attn_backend:AttentionBackend", assigns="forward"),
     Owner("distributed.parallel_state", hooks="initialize_model_parallel", assigns="is_hip"),
     Owner("distributed.bootstrap", mentions="initialize_model_parallel"),
+    Owner("configs.update_config", hooks="adjust_config_with_unaligned_cpu_tp"),
+    Owner("model_executor.model_runner", mentions="adjust_config_with_unaligned_cpu_tp"),
     Owner("arg_groups.platform_hook", mentions="apply_server_args_defaults"),
     Owner("arg_groups.model_override_base", mentions="get_default_attention_backend"),
     Owner("arg_groups.mamba_hook", mentions="support_mamba_cache_extra_buffer"),
@@ -722,6 +724,7 @@ CPU_PLATFORM = (
     Owner(
         "model_executor.forward_batch_info", assigns="_is_cpu", mentions="get_cpu_graph_seq_len_fill_value"
     ),
+    Owner("layers.attention.triton_backend", mentions="kv_indptr"),
     Owner("lora.layers", assigns="torch"),
     Owner("lora.backend.torch_backend", assigns="torch"),
     Owner("managers.scheduler:Scheduler", hooks="init_disaggregation", assigns="enable_overlap@0.5"),

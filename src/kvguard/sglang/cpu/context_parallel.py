@@ -29,6 +29,11 @@ def _init_groups(original: Hook, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
 
 
+def _pad_heads(original: Hook, model_config: Any, load_config: Any, tp_size: int) -> Any:
+    """Let ranks share a KV head, as on a GPU. With padded heads they would write beyond their buffers."""
+    return original(model_config, load_config, 1 if get_parallel().dcp_enabled else tp_size)
+
+
 def _init_backend(original: Hook, backend: Any, runner: Any, *args: Any, **kwargs: Any) -> None:
     original(backend, runner, *args, **kwargs)
     if not get_parallel().dcp_enabled:
@@ -75,4 +80,5 @@ def _attend(
 HOOKS: dict[str, Hook] = {
     "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend.__init__": _init_backend,
     "sglang.srt.distributed.parallel_state.initialize_model_parallel": _init_groups,
+    "sglang.srt.configs.update_config.adjust_config_with_unaligned_cpu_tp": _pad_heads,
 }

@@ -8,6 +8,7 @@ from sglang.srt.layers import dp_attention
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.moe import fused_moe_native
 from sglang.srt.model_executor import forward_batch_info
+from sglang.srt.speculative import eagle_info
 
 _all_experts = fused_moe_native.moe_forward_native
 _gather = parallel_state.all_gather_single
@@ -20,6 +21,8 @@ def install() -> None:
     dp_attention.memcpy_func = dp_attention.memcpy_cpu
     forward_batch_info._is_cpu = True  # so that no memory is pinned
     AttentionBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1  # the length of a padding row
+    # Without graphs, the Triton backend reads this of an idle replica's batch, which lacks it.
+    eagle_info.EagleVerifyInput.kv_indptr = None
     fused_moe_native.moe_forward_native = _local_experts
 
 
