@@ -205,7 +205,7 @@ _SCHEDULER = (
     ),
     Owner(
         f"{_REQ}:Req",
-        hooks="update_finish_state _check_str_based_finish",
+        overrides="update_finish_state _check_str_based_finish",
         assigns="""cache_salt _user_cache_salt@1.0 skip_radix_cache_insert discard_output_reason to_finish
             finished_reason finished_len finished_output require_reasoning return_hidden_states
             return_routed_experts return_indexer_topk return_sampling_mask routed_experts indexer_topk

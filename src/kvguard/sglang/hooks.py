@@ -23,11 +23,15 @@ class _Chain:
 
     def __init__(self, hooks: list[Hook]) -> None:
         self.hooks = hooks
+        self._around: dict[Hook, Hook] = {}
 
     def __call__(self, original: Hook, /, *args: Any, **kwargs: Any) -> Any:
-        for hook in self.hooks:
-            original = functools.partial(hook, original)
-        return original(*args, **kwargs)
+        if (chain := self._around.get(original)) is None:
+            chain = original
+            for hook in self.hooks:
+                chain = functools.partial(hook, chain)
+            self._around[original] = chain
+        return chain(*args, **kwargs)
 
 
 def attach(*tables: Mapping[str, Hook]) -> None:

@@ -38,6 +38,7 @@ from kvguard.sglang.scheduler.hooks import HOOKS as SCHEDULER_HOOKS
 from kvguard.sglang.scheduler.outputs import HOOKS as OUTPUT_HOOKS
 from kvguard.sglang.scheduler.patterns import HOOKS as PATTERN_HOOKS
 from kvguard.sglang.scheduler.sessions import HOOKS as SESSION_HOOKS
+from kvguard.sglang.scheduler.watched import HOOKS as WATCH_HOOKS
 
 _REFUSED = 2
 """The exit code of a refused start, as of any wrong call."""
@@ -109,6 +110,7 @@ _ALL: tuple[dict[str, Hook], ...] = (
     SESSION_STATE_HOOKS,  # outside those of fair service
     WINDOW_HOOKS,
     PATTERN_CHECK_HOOKS,
+    WATCH_HOOKS,
     PATTERN_HOOKS,
     GRAMMAR_HOOKS,
     MEDIA_HOOKS,

@@ -21,7 +21,7 @@ from kvguard.sglang.namespaces import open_ticket
 from kvguard.sglang.protocols import Batch, Req, Scheduler
 from kvguard.sglang.request_state import FinishReason
 from kvguard.sglang.runtime import runtime_of
-from kvguard.sglang.scheduler.patterns import REQ
+from kvguard.sglang.scheduler.watched import WATCHED, asks_for_grammar
 
 TOO_SLOW = "the grammar takes too long to match: simplify it"
 FAILED = "the grammar cannot go on: it allows no next token with these sampling parameters, or it failed"
@@ -137,10 +137,7 @@ def _init_scheduler(original: Hook, scheduler: Any, *args: Any, **kwargs: Any) -
 
 
 def _process_req_with_grammar(original: Hook, manager: Any, req: Any) -> Any:
-    params = req.sampling_params
-    if any(
-        text is not None for text in (params.json_schema, params.regex, params.ebnf, params.structural_tag)
-    ):
+    if asks_for_grammar(req.sampling_params):
         scheduler = manager.scheduler
         state = getattr(req, "kvguard", None)
         namespace = state.namespace if state else open_ticket(runtime_of(scheduler).policy.keyring, req)
@@ -195,5 +192,5 @@ HOOKS: dict[str, Hook] = {
     f"{_XGRAMMAR}.accept_token": _match,
     f"{_XGRAMMAR}.fill_vocab_mask": _match,
     f"{_XGRAMMAR}.rollback": _match,
-    f"{REQ}.update_finish_state": _update_finish_state,
+    f"{WATCHED}.update_finish_state": _update_finish_state,
 }

@@ -18,6 +18,7 @@ from kvguard.serving.bounds.patterns import Pattern, PatternError
 from kvguard.serving.fairness.allowance import Allowance
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.protocols import Req
+from kvguard.sglang.scheduler.watched import WATCHED
 from kvguard.sglang.versions import IS_1_0
 
 REQ = f"sglang.srt.managers.{'req' if IS_1_0 else 'schedule_batch'}.Req"
@@ -110,5 +111,5 @@ def _check_str_based_finish(original: Hook, req: Any, *args: Any, **kwargs: Any)
 
 HOOKS: dict[str, Hook] = {
     "sglang.srt.managers.scheduler.Scheduler.__init__": _init_scheduler,
-    f"{REQ}._check_str_based_finish": _check_str_based_finish,
+    f"{WATCHED}._check_str_based_finish": _check_str_based_finish,
 }

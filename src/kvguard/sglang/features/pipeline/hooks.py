@@ -10,8 +10,8 @@ from kvguard.sglang.features.pipeline.pipeline import Pipeline
 from kvguard.sglang.hooks import Hook
 from kvguard.sglang.protocols import Batch
 from kvguard.sglang.runtime import runtime_of
-from kvguard.sglang.scheduler.patterns import REQ
 from kvguard.sglang.scheduler.turns import RETRY_STEPS, turns_of
+from kvguard.sglang.scheduler.watched import WATCHED
 
 _pipeline: Pipeline | None = None
 """This process's. Requests and sessions do not know their scheduler."""
@@ -131,6 +131,6 @@ HOOKS: dict[str, Hook] = {
     f"{_SCHEDULER}.run_batch": _staged(_run_batch),
     f"{_SCHEDULER}.process_batch_result": _staged(_process_batch_result),
     f"{_SCHEDULER}.on_idle": _staged(_on_idle),
-    f"{REQ}._check_str_based_finish": _staged(_check_stops),
+    f"{WATCHED}._check_str_based_finish": _staged(_check_stops),
     "sglang.srt.session.session_controller.SessionController.maybe_reap": _staged(_reap),
 }
