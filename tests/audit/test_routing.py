@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from kvguard.audit import Caller, Verdict, run_audit
+from kvguard.audit import AuditError, Caller, Verdict, run_audit
 from kvguard.audit.client import Client
 from kvguard.audit.page import render_page
 from kvguard.audit.reuse import Trials, judge
@@ -98,6 +98,14 @@ def test_the_report_records_what_was_audited_and_never_the_metrics_key(toy, star
     assert "f00d" in page and "&lt;b&gt;" in page
     assert key not in page + report.to_json()
     assert [request.path for request in toy.requests if request.key == key] == ["/kvguard/status"]
+
+
+def test_only_the_routes_that_were_asked_for_get_prompts_and_the_summary_says_so(toy):
+    report = run_audit(toy.settings(max_trials=25, routes=("/v1/completions",)))
+    assert {request.path for request in toy.requests if request.body} == {"/v1/completions"}
+    assert "Only the routes that were asked for" in report.summary
+    with pytest.raises(AuditError, match="a route must be one of"):
+        run_audit(toy.settings(routes=("/v1/nothing",)))
 
 
 def test_a_stray_count_on_a_passing_row_is_explained(toy):

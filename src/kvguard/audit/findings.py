@@ -8,6 +8,7 @@ from enum import StrEnum
 from kvguard.audit.statistics import Comparison, Plan
 
 FORMAT_VERSION = 1
+NOT_ASKED = "Not among the routes that were asked for."
 
 
 class Verdict(StrEnum):
@@ -112,6 +113,8 @@ class Report:
             Verdict.ISOLATED: f"All {len(made)} checks passed. On every route A saw its own cache hits, and "
             f"B's AUC for A's prompts is below {self.plan.effect:g}.",
         }[self.verdict]
+        if any(finding.evidence == NOT_ASKED for finding in self.findings):
+            text += " Only the routes that were asked for were checked."
         routing = [finding.verdict for finding in self.findings if finding.check.startswith("routing")]
         if set(routing) == {Verdict.SKIPPED}:
             text += " Routing was not checked, so this says nothing about a fleet."

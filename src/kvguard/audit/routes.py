@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvguard.audit.client import Client, ProbeError, Reply
-from kvguard.audit.findings import Finding, Verdict
+from kvguard.audit.findings import NOT_ASKED, Finding, Verdict
 from kvguard.audit.settings import AuditError, Caller
 
 Body = dict[str, Any]
@@ -86,8 +86,13 @@ async def find_model(client: Client) -> str | None:
 
 async def find_routes(client: Client, model: str | None) -> tuple[list[Route], list[Finding]]:
     """Return the routes that serve both callers, and a finding for each of the others."""
-    routes, others = [], []
+    routes, others, asked = [], [], client.settings.routes or _BODIES
+    if any(path not in _BODIES for path in asked):
+        raise AuditError(f"a route must be one of {', '.join(_BODIES)}")
     for path in _BODIES:
+        if path not in asked:
+            others.append(Finding(path, Verdict.SKIPPED, NOT_ASKED))
+            continue
         route = Route(path, model)
         try:
             # Short, so that a prompt too long for the model fails a trial instead of hiding the route.
@@ -104,6 +109,7 @@ async def find_routes(client: Client, model: str | None) -> tuple[list[Route], l
             who, reply = ("B", b) if a.ok else ("A", a)
             others.append(Finding.failed(path, ProbeError(f"{who} got {client.describe(reply)}")))
     if not routes:
-        first = next((other for other in others if other.verdict is not Verdict.SKIPPED), others[0])
+        first = next((other for other in others if other.verdict is not Verdict.SKIPPED), None)
+        first = first or next(other for other in others if other.check in asked)
         raise AuditError(f"no route serves both keys. {first.check}: {first.evidence}")
     return routes, others

@@ -54,6 +54,8 @@ class Settings:
     """A metrics key. With it, the report records each server's versions, policy and guards."""
     status_urls: tuple[str, ...] = ()
     """The servers to ask for that, where `url` is a proxy's."""
+    routes: tuple[str, ...] = ()
+    """The only routes to send prompts to. By default, all that the server has."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "url", _server_root(self.url))

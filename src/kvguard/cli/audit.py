@@ -39,6 +39,12 @@ def audit(
         list[str] | None,
         typer.Option("--status-url", help="A server whose status the report records. By default, --url."),
     ] = None,
+    routes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--route", help="Send prompts only to this route, such as /generate. Repeat it for each."
+        ),
+    ] = None,
 ) -> None:
     """Check from outside that a server you run keeps two callers apart.
 
@@ -59,7 +65,8 @@ def audit(
             raise AuditError("--status-url needs a metrics key in KVGUARD_METRICS_KEY")
         limits = (prompt_tokens, max_trials, effect, alpha, timeout)
         operator = Caller(metrics_key) if metrics_key else None
-        settings = Settings(url, a, b, model, *limits, batch_outputs, operator, tuple(status_urls or ()))
+        lists = tuple(status_urls or ()), tuple(routes or ())
+        settings = Settings(url, a, b, model, *limits, batch_outputs, operator, *lists)
         _check_outputs([path for path in (json, html) if path])
         report = _run(settings)
         print_report(report, Console())
