@@ -1,44 +1,38 @@
-"""The plugin that host.py loads into its servers, ahead of kvguard's."""
+"""The plugin that host.py loads into its servers. It takes the device's work out, and leaves the host's."""
 
-import json
 import os
-import time
+from types import SimpleNamespace
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
 
+from kvguard.pages import Scrubber
 from kvguard.sglang.hooks import attach
 from kvguard.sglang.runtime import runtime_of
-from kvguard.sglang.scheduler import hooks
+from kvguard_kernels.gate import gate
+from kvguard_kernels.scrub import scrub
+from kvguard_kernels.untag import untag
 
-now = time.perf_counter_ns
-in_hooks = 0
+H100_PROGRAMS = 4 * 132
 
 
 def register() -> None:
-    hooks.HOOKS.update({target: timed(hook) for target, hook in hooks.HOOKS.items()})
     attach({"sglang.srt.managers.scheduler.Scheduler.run_event_loop": run_event_loop})
 
 
-def timed(hook):
-    """Count a hook's own time, without that of the function that it wraps."""
-
-    def call(original, *args, **kwargs):
-        global in_hooks
-
-        def paused(*args, **kwargs):
-            global in_hooks
-            in_hooks += now()
-            result = original(*args, **kwargs)
-            in_hooks -= now()
-            return result
-
-        in_hooks -= now()
-        result = hook(paused, *args, **kwargs)
-        in_hooks += now()
-        return result
-
-    return call
+def launch_nothing() -> None:
+    """Triton binds the arguments and looks the kernel up as ever. Only its call of the driver is left out."""
+    target = GPUTarget("cuda", 90, 32)
+    driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+    )
+    kernel = SimpleNamespace(run=lambda *_: None, launch_metadata=lambda *_: None)
+    kernel.function = kernel.packed_metadata = None
+    JITFunction._do_compile = lambda self, key, *_: self.device_caches[0][0].setdefault(key, kernel)
 
 
 def run_event_loop(original, scheduler):
@@ -48,35 +42,13 @@ def run_event_loop(original, scheduler):
         logits[: batch.batch_size]
     )
     if os.environ.get("KVGUARD_POLICY"):
+        launch_nothing()
         runtime = runtime_of(scheduler)
-        report = torch.zeros((256, 8, 3), dtype=torch.int64)  # the shape that a GPU reports at batch 64
-        runtime.guard.pools[0].splits = lambda size: 8
-        runtime.guard.ledger.new_report = lambda size, splits: report[:size]
-        runtime.guard.ledger._gate = lambda *_: None
-        runtime.guard.ledger._untag = lambda tags, freed, *_: freed
-        runtime.healer.audit_idle = lambda: None  # nothing is tagged without the gate
-
-    run_batch, steps, last = scheduler.run_batch, [], None
-
-    def counted(batch, *args, **kwargs):
-        nonlocal last
-        decoding = batch.forward_mode.is_decode()
-        if last is not None and decoding:
-            steps.append(
-                {
-                    "batch": len(batch.reqs),
-                    "step": (now() - last[0]) / 1000,
-                    "hooks": (in_hooks - last[1]) / 1000,
-                }
-            )
-        if len(steps) == 100:
-            with open(os.environ["PROBE_LOG"], "a") as log:
-                log.writelines(json.dumps(step) + "\n" for step in steps)
-            steps.clear()
-        if not decoding:
-            steps.clear()
-        last = (now(), in_hooks) if decoding else None
-        return run_batch(batch, *args, **kwargs)
-
-    scheduler.run_batch = counted
+        ledger = runtime.guard.ledger
+        runtime.guard.pools[0].splits = lambda size: max(1, min(32, H100_PROGRAMS // size))
+        ledger.new_report = lambda size, splits: ledger.tags.new_zeros((size, splits, 3))
+        ledger._gate = gate
+        ledger._untag = lambda tags, pages, *rest: (untag(tags, pages, *rest), pages)[1]
+        Scrubber.scrub = lambda self, pages: scrub(self._layout, pages, self._num_pages)
+        runtime.healer.audit_idle = lambda: None  # nothing is tagged, since no kernel runs
     original(scheduler)

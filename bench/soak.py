@@ -5,6 +5,9 @@ python bench/soak.py        50 tenants and 20,000 requests; then the cache alone
 Every prompt begins either with tokens that mark its tenant, or with tokens that all tenants send. The tiny
 model's answer depends on all of its context, so an answer that differs from the one computed alone shows that
 a wrong page was read. Exits with 1 on such an answer, a hit across tenants, a false alarm or a lost page.
+
+The server has byte checks, HiCache with encrypted storage, a reservation, a usage log, and public prefixes of
+which one comes and goes. The last tenant is hostile.
 """
 
 import argparse
@@ -22,12 +25,25 @@ import psutil
 from results import open_policy, plot, save
 
 from kvguard import Policy
-from kvguard.testing import Fault, Faults, serve, tiny_model
+from kvguard.testing import Fault, Faults, Server, serve, tiny_model
 from kvguard.testing.census import census
 from kvguard.testing.server import bearer, greedy
 
 POOL, CLIENTS, NEW_TOKENS, VARIANTS = 8192, 32, 3, 6
 STEM = list(range(60, 84))
+HOSTILE = 49
+SETTINGS = f"""
+[guard]
+check_bytes = true
+
+[[public_prefixes]]
+name = "stem"
+token_ids = {STEM}
+"""
+FLAGS = (
+    *("--skip-tokenizer-init", "--max-total-tokens", "2048", "--max-running-requests", "24"),
+    *("--enable-hierarchical-cache", "--hicache-storage-backend", "file"),
+)
 
 
 def prompt_of(tenant: int, variant: int) -> list[int]:
@@ -38,13 +54,54 @@ def megabytes(process: psutil.Process) -> int:
     return sum(p.memory_info().rss for p in (process, *process.children(recursive=True))) // 2**20
 
 
+def attack(server: Server, key: str, done: threading.Event) -> collections.Counter:
+    """Guess the others' prompts, flood, ask for the whole pool, end others' requests, and send nonsense."""
+    rng, outcomes = random.Random(0), collections.Counter()
+    for number in range(1_000_000):
+        if done.wait(0.05):
+            break
+        guess = prompt_of(rng.randrange(HOSTILE), rng.randrange(VARIANTS))
+        name, path, body = rng.choice(
+            [
+                ("guess", "/generate", greedy(guess, 1) | {"cache_salt": str(number)}),
+                (
+                    "flood",
+                    "/generate",
+                    greedy([], 2) | {"input_ids": [rng.choices(range(200, 500), k=30)] * 16},
+                ),
+                ("whole pool", "/generate", greedy(rng.choices(range(200, 500), k=1500), 1)),
+                ("empty", "/generate", greedy([], 1)),
+                ("bad token", "/generate", greedy([*STEM, 10**9], 1)),
+                (
+                    "logprobs",
+                    "/generate",
+                    greedy(guess, 1) | {"return_logprob": True, "logprob_start_len": 0},
+                ),
+                ("abort all", "/abort_request", {"abort_all": True}),
+                ("abort by prefix", "/abort_request", {"rid": ""}),
+                ("flush", "/flush_cache", None),
+            ]
+        )
+        response = server.post(path, key, body)
+        outcome = "violation" if "kv_ownership_violation" in response.text else response.status_code
+        outcomes[f"{name}: {outcome}"] += 1
+        if (
+            name == "guess"
+            and response.is_success
+            and response.json()["meta_info"]["cached_tokens"] > len(STEM)
+        ):
+            outcomes["hit across tenants"] += 1
+    return outcomes
+
+
 def soak_server(folder: str, requests: int) -> dict:
-    policy = open_policy(folder)
-    keys, text = list(policy.tenant_keys.values()), policy.path.read_text()
+    policy = open_policy(folder, SETTINGS)
+    keys, hostile = list(policy.tenant_keys.values())[:HOSTILE], policy.tenant_keys[f"t{HOSTILE}"]
+    text = 'usage_log = "usage.jsonl"\n' + policy.path.read_text()
+    policy.path.write_text(text := text.replace("[tenants.t3]\n", "[tenants.t3]\nreserved_tokens = 128\n"))
     counts, memory, done = collections.Counter(), {}, threading.Event()
-    with serve(
-        tiny_model(vocab_size=512), "--skip-tokenizer-init", policy=policy.path, faults=True
-    ) as server:
+    env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": f"{folder}/stored"}
+    with serve(tiny_model(vocab_size=512), *FLAGS, policy=policy.path, env=env, faults=True) as server:
         faults = Faults(server)
         right = {
             (tenant, variant): server.generate(
@@ -79,7 +136,7 @@ def soak_server(folder: str, requests: int) -> dict:
                     if "kv_ownership_violation" in response.text
                     else f"HTTP {response.status_code}"
                 )
-            if fresh and response.json()["meta_info"]["cached_tokens"]:
+            if fresh and response.json()["meta_info"]["cached_tokens"] > len(STEM):
                 return "hit across tenants"
             return (
                 "right" if response.json()["output_ids"] == right[tenant, variant]["output_ids"] else "wrong"
@@ -102,12 +159,13 @@ def soak_server(folder: str, requests: int) -> dict:
                 ).raise_for_status()
                 made["purges"] += 1
                 cap = f"[tenants.t7]\nmax_cached_tokens = {64 + made['purges']}\n"
-                policy.path.write_text(text.replace("[tenants.t7]\n", cap))
+                other = f'[[public_prefixes]]\nname = "other"\ntoken_ids = {[5, 6, 7 + made["purges"] % 3]}\n'
+                policy.path.write_text(text.replace("[tenants.t7]\n", cap) + other)
             return made
 
         start = time.monotonic()
-        with ThreadPoolExecutor(CLIENTS + 1) as pool:
-            disturbance = pool.submit(disturb)
+        with ThreadPoolExecutor(CLIENTS + 2) as pool:
+            disturbance, attacks = pool.submit(disturb), pool.submit(attack, server, hostile, done)
             try:
                 counts.update(pool.map(send, range(requests)))
             finally:
@@ -115,10 +173,15 @@ def soak_server(folder: str, requests: int) -> dict:
         pages = faults.pool()
     with open(f"{folder}/events.jsonl") as log:
         events = collections.Counter(json.loads(line)["event"] for line in log)
-    made = disturbance.result()
+    with open(f"{folder}/usage.jsonl") as log:
+        billed = sum(json.loads(line)["tenant"] != f"t{HOSTILE}" for line in log)
+    made, attacked = disturbance.result(), attacks.result()
+    counts["hit across tenants"] += attacked["hit across tenants"]
     return {
         "seconds": round(time.monotonic() - start),
         "answers": counts,
+        "hostile": dict(sorted(attacked.items())),
+        "requests_without_a_usage_line": requests + len(right) - billed,
         **made,
         "reloads": events["reload"],
         "incidents": events["incident"],
@@ -180,7 +243,10 @@ def main() -> None:
         for what in ("wrong", "hit across tenants", "false alarm")
     ]
     bad += [run["pages"][what] for run in runs.values() for what in ("twice", "lost", "residue")]
-    sys.exit(any(bad) or runs["server"]["false_alarms"] > 0)
+    bad += [runs["server"]["pages"][what] for what in ("host_lost", "host_residue")]
+    sys.exit(
+        any(bad) or any(runs["server"][what] for what in ("false_alarms", "requests_without_a_usage_line"))
+    )
 
 
 if __name__ == "__main__":
