@@ -18,7 +18,8 @@ REPLICAS = (
     *("--tp-size", "2", "--dp-size", "2", "--enable-dp-attention", "--max-total-tokens", "256"),
     *("--max-running-requests", "4", "--chunked-prefill-size", "256"),
 )
-DRAFTS = "--speculative-eagle-topk 1 --speculative-num-steps 2 --speculative-num-draft-tokens 3"
+DRAFTS = "--speculative-eagle-topk 1 --speculative-num-steps 1 --speculative-num-draft-tokens 2"
+"""Without graphs, the Triton backend cannot pad a second drafting step."""
 FAMILIES = {"windows": "sliding_window", "states": "qwen3_5", "eagle3": "sliding_window", "nextn": "qwen3_5"}
 FAULTS = {
     "sliding_window": {"kind": "foreign_window", "position": -3},
@@ -52,7 +53,9 @@ def site(request, tmp_path_factory):
     flags = (*PLAIN, *FLAGS[family])
     env = {"TRITON_INTERPRET": "1", "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
     guarded = serve(model, *flags, *REPLICAS, *drafts, policy=policy.path, env=env, faults=True)
-    with started_together(guarded, serve(model, *flags, env=env)) as (server, stock):
+    # A verifying step reads one position more of a window than a decode step, so there stock speculates too.
+    stock = serve(model, *flags, *drafts * (request.param == "eagle3"), env=env)
+    with started_together(guarded, stock) as (server, stock):
         yield types.SimpleNamespace(
             name=request.param,
             family=family,
@@ -78,7 +81,8 @@ def assert_whole(site):
 def test_the_owner_hits_on_its_replica_while_the_other_is_idle(site):
     tokens = prompt(1, 65)
     sent = [(site.acme, 0), (site.acme, 0), (site.globex, 0), (site.acme, 1)]
-    assert [hit(site, key, replica, tokens, 2) for key, replica in sent] == [0, 64, 0, 0]
+    own = 63 if site.name == "eagle3" else 64  # its keys are pairs of tokens
+    assert [hit(site, key, replica, tokens, 2) for key, replica in sent] == [0, own, 0, 0]
     assert_whole(site)
 
 

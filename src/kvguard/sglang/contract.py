@@ -560,6 +560,7 @@ _PROTOCOLS = (
         f"{_REQ}:ReqKvInfo",
         reads="""req_pool_idx cache_protected_len kv_allocated_len holds_kv mamba_pool_idx
             mamba_last_track_seqlen mamba_ping_pong_track_buffer""",
+        assigns="retraction_backup",
     ),
     Owner(
         "managers.schedule_batch:ScheduleBatch",
@@ -725,6 +726,9 @@ CPU_PLATFORM = (
         "model_executor.forward_batch_info", assigns="_is_cpu", mentions="get_cpu_graph_seq_len_fill_value"
     ),
     Owner("layers.attention.triton_backend", mentions="kv_indptr"),
+    Owner("layers.attention.triton_backend:TritonAttnBackend", hooks="init_forward_metadata"),
+    Owner("layers.attention.triton_backend:ForwardMetadata", assigns="custom_mask"),
+    Owner("model_executor.runner.eager_runner", mentions="init_forward_metadata"),
     Owner("lora.layers", assigns="torch"),
     Owner("lora.backend.torch_backend", assigns="torch"),
     Owner("managers.scheduler:Scheduler", hooks="init_disaggregation", assigns="enable_overlap@0.5"),

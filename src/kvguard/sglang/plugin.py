@@ -28,12 +28,12 @@ def _register(selected: bool) -> None:
     registration.register()
     if cpu.is_selected():
         from kvguard.sglang import contract, contract_check
-        from kvguard.sglang.cpu import arguments, context_parallel, dspark, replay, transfers
+        from kvguard.sglang.cpu import arguments, context_parallel, dspark, ranks, replay, transfers
         from kvguard.sglang.hooks import attach
 
         if not selected:  # with a policy, `start` lists these together with all other names
             contract_check.verify(contract.CPU_PLATFORM)
-        attach(transfers.HOOKS, arguments.HOOKS, context_parallel.HOOKS, dspark.HOOKS, replay.HOOKS)
+        attach(*(part.HOOKS for part in (transfers, arguments, context_parallel, dspark, ranks, replay)))
     if selected:
         from kvguard.sglang import backend, start
 

@@ -10,6 +10,8 @@ from sglang.srt.layers.moe import fused_moe_native
 from sglang.srt.model_executor import forward_batch_info
 from sglang.srt.speculative import eagle_info
 
+from kvguard.sglang.hooks import Hook
+
 _all_experts = fused_moe_native.moe_forward_native
 _gather = parallel_state.all_gather_single
 
@@ -24,6 +26,17 @@ def install() -> None:
     # Without graphs, the Triton backend reads this of an idle replica's batch, which lacks it.
     eagle_info.EagleVerifyInput.kv_indptr = None
     fused_moe_native.moe_forward_native = _local_experts
+
+
+def _init_forward_metadata(original: Hook, backend: Any, batch: Any) -> None:
+    """Without graphs, the Triton backend would read the mask of padding rows beyond that mask's end."""
+    original(backend, batch)
+    metadata = backend.forward_metadata
+    if (
+        metadata.custom_mask is not None
+        and (missing := metadata.mask_indptr[-1] - len(metadata.custom_mask)) > 0
+    ):
+        metadata.custom_mask = torch.cat([metadata.custom_mask, metadata.custom_mask.new_ones(int(missing))])
 
 
 def _gather_flat(output: torch.Tensor, part: torch.Tensor, **kwargs: Any) -> Any:
@@ -46,3 +59,7 @@ def _local_experts(layer: Any, x: torch.Tensor, chosen: Any, config: object) -> 
     singles = chosen._replace(topk_ids=ids, topk_weights=weights)
     outputs: torch.Tensor = _all_experts(layer, x.repeat_interleave(count, 0), singles, config)
     return outputs.view(len(x), count, -1).sum(1)
+
+
+_TRITON = "sglang.srt.layers.attention.triton_backend.TritonAttnBackend"
+HOOKS: dict[str, Hook] = {f"{_TRITON}.init_forward_metadata": _init_forward_metadata}

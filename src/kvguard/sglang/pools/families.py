@@ -78,7 +78,10 @@ def _against_flags(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
             "Serve this model without speculation",
             Cause.UNTESTED,
         )
-    if speculates and pools.states and (late := [name for name in _LATE_DRAFT_STATES if launch.value(name)]):
+    late = [name for name in _LATE_DRAFT_STATES if launch.value(name)]
+    if launch.value("disaggregation_mode") not in (None, "null"):  # where states are committed even so
+        late = [name for name in late if name != "disable_radix_cache"]
+    if speculates and pools.states and late:
         yield Obstacle(
             "Draft states that outlast their step",
             passed(late),

@@ -4,9 +4,11 @@ import functools
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from sglang.srt.disaggregation import utils
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.runtime_context import get_context, get_disagg
+from torch.utils._pytree import tree_map_only
 
 from kvguard.sglang import steps, versions
 from kvguard.sglang.features.disaggregation import cast
@@ -208,7 +210,11 @@ def _backup_kv_cache(original: Hook, req: Any, cache: Any, *args: Any, **kwargs:
     _role(cache).retract.check_source(Transfer(req)).finish(Transfer(req))
     drafts = layouts.draft_pools(cache.token_to_kv_pool_allocator)
     req.kvguard_drafts = [(pool, pool.get_cpu_copy(_saved_slots(req, cache))) for pool in drafts]
-    return original(req, cache, *args, **kwargs)
+    saved = original(req, cache, *args, **kwargs)
+    if not cache.req_to_token_pool.req_to_token.is_cuda:
+        # There the "copy" of a Mamba state is a view of its slot, which is about to be another request's.
+        req.kv.retraction_backup = tree_map_only(torch.Tensor, torch.clone, req.kv.retraction_backup)
+    return saved
 
 
 def _restore_kv_cache(original: Hook, req: Any, cache: Any, *args: Any, **kwargs: Any) -> None:
