@@ -1,5 +1,5 @@
 # One image for replicas, the edge and the router. Build it from the repository's root:
-#   docker build -f deploy/Dockerfile -t kvguard:0.1.0 .
+#   docker build -f deploy/Dockerfile -t kvguard:0.2.0 .
 # The base must hold one of the SGLang versions in docs/support.md, or the server refuses to start.
 ARG SGLANG_IMAGE=lmsysorg/sglang:v0.5.23
 FROM ${SGLANG_IMAGE}

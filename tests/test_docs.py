@@ -95,7 +95,7 @@ def test_the_readmes_walk_through_works(tmp_path):
     text = (ROOT / "README.md").read_text().split("## Use it")[1].split("\n## ")[0]
     port = free_port()
     text = text.replace("30000", str(port)).replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model()))
-    text = text.replace("kvguard audit", "kvguard audit --effect 0.9")
+    text = text.replace("--prompt-tokens 64", "--effect 0.9")  # so short a prompt takes it no time
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for set_by_conftest in ("TRITON_INTERPRET", "SGLANG_PLATFORM", "TORCHDYNAMO_DISABLE"):
         env.pop(set_by_conftest, None)

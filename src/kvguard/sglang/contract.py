@@ -725,9 +725,8 @@ CPU_PLATFORM = (
     Owner(
         "model_executor.forward_batch_info", assigns="_is_cpu", mentions="get_cpu_graph_seq_len_fill_value"
     ),
-    Owner("layers.attention.triton_backend", mentions="kv_indptr"),
     Owner("layers.attention.triton_backend:TritonAttnBackend", hooks="init_forward_metadata"),
-    Owner("layers.attention.triton_backend:ForwardMetadata", assigns="custom_mask"),
+    Owner("layers.attention.triton_backend:ForwardMetadata", assigns="custom_mask kv_indptr"),
     Owner("model_executor.runner.eager_runner", mentions="init_forward_metadata"),
     Owner("lora.layers", assigns="torch"),
     Owner("lora.backend.torch_backend", assigns="torch"),
