@@ -72,6 +72,8 @@ def named(report):
         ("swa", "", "MHA or GQA with sliding windows", Level.GUARDED),
         ("swa", "--disable-hybrid-swa-memory", "MHA or GQA", Level.GUARDED),
         ("mamba", "", "MHA or GQA with Mamba states", Level.GUARDED),
+        ("swa", "--enable-hierarchical-cache", "MHA or GQA with sliding windows", Level.GUARDED),
+        ("mamba", "--enable-hierarchical-cache", "MHA or GQA with Mamba states", Level.GUARDED),
         ("dsv4", "", "DeepSeek V4's compressed attention with sliding windows", Level.GUARDED),
         ("dsv4", SHORT_WINDOW, "compressed attention with another kind of window", Level.NAMESPACES_ONLY),
         ("minimax_sparse", "", "MiniMax's sparse attention", Level.GUARDED),
@@ -102,6 +104,23 @@ def test_a_cast_that_cannot_work_is_named(judge, monkeypatch, name, line, object
     monkeypatch.setenv("KVGUARD_DECODE_KV_CACHE_DTYPE", name)
     found = judge(f"--disaggregation-mode {line}", "mla", PUBLIC.format(7)).obstacles
     assert [objection in str(obstacle) for obstacle in found] == [True] * bool(objection), found
+
+
+@pytest.mark.parametrize("policy", ["", UNCHECKED])
+@pytest.mark.parametrize(
+    ("model", "line", "obstacle"),
+    [
+        ("swa", "--hicache-storage-backend file", "HiCache storage on this model"),
+        ("mamba", "--hicache-storage-backend file", "HiCache storage on this model"),
+        ("swa", "--tp 2 --attn-dp-size 2", "HiCache with other features on this model"),
+        ("swa", "--disaggregation-mode prefill", "HiCache with other features on this model"),
+        ("mamba", "--speculative-algorithm NEXTN", "HiCache with other features on this model"),
+        ("mamba", "--mamba-radix-cache-strategy extra_buffer_lazy", "HiCache on this model"),
+    ],
+)
+def test_a_hybrid_gets_the_host_tier_alone(judge, model, line, obstacle, policy):
+    report = judge(f"--enable-hierarchical-cache {line}", model, policy)
+    assert report.level is Level.REFUSED and obstacle in named(report)
 
 
 @pytest.mark.parametrize("model", ["dsv4", "minimax_sparse"])
@@ -163,7 +182,7 @@ def test_what_the_flags_the_model_and_the_policy_hold_against_it_is_listed_at_on
     report = judge(line, "mamba", policy, "reserved_tokens = 4096")
     assert report.level is Level.REFUSED
     assert named(report) == [
-        *("Ray", "HiCache on this model"),
+        *("Ray", "HiCache with other features on this model"),
         *("Fused attention on this model", "Byte checks on a hybrid"),
         "List of prefill servers",
         *("Room for requests", "Identity hook", "Public prefix"),

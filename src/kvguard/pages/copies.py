@@ -125,19 +125,21 @@ class Rows:
 
 
 class DeviceNodes:
-    """Tree nodes on the device, as an end. Requests may be reading them, so a fault means quarantine."""
+    """Tree nodes on the device, as an end. Requests may be reading them, so a fault means quarantine.
 
-    def __init__(self, healer: Healer) -> None:
+    It checks every pool, and takes pages in the one at place `into`.
+    """
+
+    def __init__(self, healer: Healer, into: int = 0) -> None:
         self._healer = healer
+        self._into = into
 
     def take(self, what: Sequence[Entry], slots: torch.Tensor) -> None:
         """Tag the nodes' new pages. If one is already in use, the copy goes to page 0 instead.
 
         The node still names the page that is in use, so the gate fails any request that reads it.
         """
-        for entry, part in zip(what, torch.split(slots, [entry.run.length for entry in what]), strict=True):
-            for pool in self._healer.guard.pools:
-                pool.take(part, entry.run)
+        _take(self._healer.guard.pools[self._into], what, slots)
 
     def launch(self, what: Sequence[Entry]) -> Callable[[Sequence[Entry]], Sequence[int]]:
         guard = self._healer.guard
@@ -155,20 +157,27 @@ class DeviceNodes:
 
 
 class HostNodes:
-    """Tree nodes on the host, as an end. No forward reads there, so a fault condemns only the nodes."""
+    """Tree nodes on the host, as an end. No forward reads there, so a fault condemns only the nodes.
 
-    def __init__(self, healer: Healer, pool: Pool) -> None:
+    It checks all of `pools`, and takes pages in the one at place `into`.
+    """
+
+    def __init__(self, healer: Healer, pools: Sequence[Pool], into: int = 0) -> None:
         self._tree = healer.tree
         self._incidents = healer.guard.incidents
-        self._pool = pool
+        self._pools = pools
+        self._into = into
 
     def take(self, what: Sequence[Entry], slots: torch.Tensor) -> None:
-        for entry, part in zip(what, torch.split(slots, [entry.run.length for entry in what]), strict=True):
-            self._pool.take(part, entry.run)
+        _take(self._pools[self._into], what, slots)
 
     def launch(self, what: Sequence[Entry]) -> Callable[[Sequence[Entry]], Sequence[int]]:
         """The host's tags can be read at once, so all is left for later, when a node may have been split."""
-        return lambda nodes: [self._pool.take_stray(), *(not held for held in self._pool.holds(nodes))]
+        return self._faults
+
+    def _faults(self, what: Sequence[Entry]) -> list[int]:
+        stray = max(pool.take_stray() for pool in self._pools)
+        return [stray, *(not all(held) for held in zip(*(p.holds(what) for p in self._pools), strict=True))]
 
     def contain(self, what: Sequence[Entry], faults: Sequence[int]) -> bool:
         stray, *lost = faults
@@ -179,3 +188,9 @@ class HostNodes:
         if stray:
             self._incidents.report("stray_free")
         return not any(self._tree.is_condemned(entry.node) for entry in what)
+
+
+def _take(pool: Pool, entries: Sequence[Entry], slots: torch.Tensor) -> None:
+    runs = [pool.run_of(entry) for entry in entries]
+    for run, part in zip(runs, torch.split(slots, [run.length for run in runs]), strict=True):
+        pool.take(part, run)

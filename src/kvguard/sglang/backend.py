@@ -55,6 +55,8 @@ def create(ctx: Any) -> GuardedRadixCache:
     stages = Stages(ctx.params.tp_cache_group) if setting("pp_size") > 1 else None
     overlaps = runner.device == "cuda" and (stages is not None or not setting("disable_overlap_schedule"))
     plain_cache = GuardedRadixCache if stages is None else StageCache
+    is_hybrid = ctx.is_hybrid_swa or ctx.is_hybrid_ssm
+    tiered_cache = hicache.HybridRadixCache if is_hybrid else hicache.TieredRadixCache
     forward_stream = runner.forward_stream if overlaps else None
     # A Mamba model saves its state only at multiples of this.
     grid = mamba_checkpoint_grid(allocator.page_size) if ctx.is_hybrid_ssm else allocator.page_size
@@ -80,15 +82,15 @@ def create(ctx: Any) -> GuardedRadixCache:
     runtime = assemble(
         ctx.params,
         policy,
-        PublicPrefixes(
-            (), grid, policy.keyring, ctx.is_hybrid_swa or ctx.is_hybrid_ssm, lookahead
-        ).with_prefixes(tokenize(policy.public_prefixes)),
+        PublicPrefixes((), grid, policy.keyring, is_hybrid, lookahead).with_prefixes(
+            tokenize(policy.public_prefixes)
+        ),
         layouts.ledger_of(runner) if policy.guard.check_pages else None,
         Scrubber(buffers, forward_stream) if policy.guard.scrub and buffers is not None else None,
         lambda params, cache_class: create_unified_radix_cache(
             dataclasses.replace(ctx, params=params), cache_class=cache_class
         ),
-        hicache.TieredRadixCache if ctx.enable_hierarchical_cache else plain_cache,
+        tiered_cache if ctx.enable_hierarchical_cache else plain_cache,
         forward_stream,
         get_parallel().dp_rank or 0,
         stages,

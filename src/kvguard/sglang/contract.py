@@ -385,15 +385,18 @@ _HICACHE = (
     Owner(
         "mem_cache.unified_radix_cache:UnifiedRadixCache",
         overrides="""register_sidecar_pool attach_storage_backend _track_write_through_node writing_check
-            _finish_write_through_ack write_backup_storage load_back _handle_prefetch_result
+            _finish_write_through_ack write_backup_storage load_back(req) _handle_prefetch_result
             prefetch_from_storage(matched_prefix_tokens cache_salt) _can_fence_write_back_on_streams@1.0
-            _write_back_batch_tokens@1.0""",
+            _write_back_batch_tokens@1.0 init_hicache evict_for_alloc""",
     ),
     Owner(
         "mem_cache.unified_cache.unified_tree_core:UnifiedTreeCore",
-        overrides="commit_backup commit_load_back insert_host",
+        overrides="commit_backup build_load_back_spec commit_load_back insert_host",
     ),
     Owner("mem_cache.pool_host.base:HostKVCache", overrides="alloc free clear"),
+    Owner("mem_cache.pool_host.mamba:MambaPoolHost", overrides="alloc free clear"),
+    Owner(f"{_REQ}:ReqKvInfo", assigns="mamba_cow_src_index mamba_needs_clear"),
+    Owner("environ:Envs", reads="SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT@1.0"),
     Owner(
         "managers.cache_controller:HiCacheController",
         assigns="storage_backend page_get_func page_set_func",
@@ -401,7 +404,7 @@ _HICACHE = (
     ),
     Owner(
         "mem_cache.hybrid_cache.hybrid_cache_controller:HybridCacheController",
-        overrides="_storage_hit_query _page_backup",
+        overrides="load _storage_hit_query _page_backup",
     ),
     Owner("mem_cache.hicache_storage:HiCacheFile", reads="_get_suffixed_key _evictor"),
 )
@@ -681,6 +684,10 @@ CPU_PLATFORM = (
         assigns="transfer_kv_direct transfer_kv_all_layer_direct_lf_pf transfer_kv_per_layer_direct_pf_lf",
     ),
     Owner("mem_cache.pool_host.dsa", assigns="transfer_kv_direct"),
+    Owner(
+        "mem_cache.pool_host.mamba",
+        assigns="transfer_kv_all_layer_direct_lf_pf transfer_kv_per_layer_direct_pf_lf",
+    ),
     Owner("arg_groups.model_hook", hooks="handle_model_specific_adjustments"),
     Owner("arg_groups.pipeline", mentions="handle_model_specific_adjustments"),
     Owner("layers.attention.dsa.dsa_indexer:Indexer", assigns="forward_native"),

@@ -37,6 +37,8 @@ class KVRecord(Protocol):
     holds_kv: bool
     mamba_pool_idx: torch.Tensor
     mamba_last_track_seqlen: int | None
+    mamba_cow_src_index: torch.Tensor | None
+    mamba_needs_clear: bool
     mamba_ping_pong_track_buffer: torch.Tensor | None
 
 

@@ -125,6 +125,13 @@ def has_plain_states(params: Any) -> bool:
     return params.req_to_token_pool.state.own_state is None and not get_exec().mamba.decode_state_free_radix
 
 
+def missing_states(cache: Any, demand: Any) -> int:
+    """Return how many Mamba states an eviction for this allocation has to free."""
+    if IS_1_0:
+        return int(demand.state_slots - cache.req_to_token_pool.mamba_allocator.available_size())
+    return int(demand.mamba_num)
+
+
 def window_demand(allocator: Any, tokens: int) -> dict[str, Any]:
     """Return the arguments of `EvictParams` that ask for room in the sliding-window pool."""
     return (

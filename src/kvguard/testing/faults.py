@@ -46,6 +46,16 @@ FaultKind = Literal[
     "foreign_checkpoint",  # the prefill starts from `other`'s state, in place of its own cached one
     "foreign_save",  # the next checkpoint is to be saved over `other`'s state
     "foreign_draft_states",  # a speculative step is to write its draft states over those of the place before
+    # With HiCache, in a hybrid model's second pool. `other` is any cached prompt without a public prefix.
+    "foreign_second_source",  # the node that is about to be copied to the host names a page of `other`'s
+    "foreign_second_host_page",  # the node that is about to be loaded names a host page of `other`'s
+    "second_host_page_freed",  # one of its host pages is freed
+    "second_loaded_into_use",  # the allocator hands out a page of `other`'s for it
+    "second_pool_full",  # the allocator has no room for it
+    # No damage, but as the victim arrives all that may be is evicted. Arm it on every rank.
+    # Another fault may be armed beside it, and `fired` tells only of that one.
+    "evicted",  # from the device
+    "second_evicted",  # from the device's second pool
     # In MiniMax M3's and DeepSeek V4's pools:
     "wiped_buffer",  # its pages are zeroed in buffer `value` of `buffers.parts`; the tags stay right
     "foreign_row",  # the batch has `other`'s row for it, and so that row's compressor states
@@ -110,6 +120,10 @@ class Faults:
         """Leave this rank's socket unread for a while, as if its messages were still on their way."""
         self._ask("delay", seconds=seconds)
 
+    def delay_copies(self, seconds: float) -> None:
+        """For a while, let no copy to HiCache's host tier be reported as done, unless it is waited for."""
+        self._ask("delay_copies", seconds=seconds)
+
     def drop_ticket(self) -> None:
         """Take the ticket off the next request, as if it had come by a route that kvguard overlooked."""
         self._ask("drop_ticket")
@@ -119,7 +133,7 @@ class Faults:
 
         `free`, `cached`, `twice` (listed more than once), `lost` (listed nowhere), and `residue`: pages
         outside the tree that hold a byte other than zero. With HiCache also `host_cached`, `host_lost` and
-        `host_residue`.
+        `host_residue`, and for a hybrid model's second host pool the same with `second_` in front.
         """
         return dict(self._ask("pool"))
 

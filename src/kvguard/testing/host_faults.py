@@ -7,6 +7,7 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
 
 from kvguard.sglang.runtime import runtime_of
+from kvguard.testing.tier_faults import second_census
 
 KINDS = ("loaded_into_use", "foreign_host_page", "host_page_freed", "host_index_lost")
 
@@ -26,7 +27,8 @@ def strike(kind: str, tree_cache: Any, node_id: int, other_slots: torch.Tensor |
     if other_slots is None:
         raise ValueError(f"{kind} needs `other`")
     if kind == "loaded_into_use":
-        allocator, page = tree_cache.token_to_kv_pool_allocator, int(other_slots[0]) // size
+        outer, page = tree_cache.token_to_kv_pool_allocator, int(other_slots[0]) // size
+        allocator = getattr(outer, "full_attn_allocator", outer)
         allocator.free_pages = torch.cat([allocator.free_pages.new_tensor([page]), allocator.free_pages[1:]])
         return page
     for data in _node_data(tree_cache):
@@ -44,8 +46,9 @@ def host_census(tree_cache: Any) -> dict[str, int]:
     values = [data.host_value for data in _node_data(tree_cache) if data.host_value is not None]
     cached = {slot for value in values for slot in value[::size].tolist()}
     others = [slot for slot in range(0, pool.size, size) if slot not in cached]
-    pools = [entry.host_pool for entry in tree_cache.host_pool_group.entries]
-    return {
+    entries = tree_cache.host_pool_group.entries
+    pools = [entry.host_pool for entry in entries if entry.name not in (PoolName.SWA, PoolName.MAMBA)]
+    return second_census(tree_cache) | {
         "host_cached": len(cached),
         "host_lost": len(others) - pool.available_size() // size,
         "host_residue": sum(

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 import zmq
+from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 from sglang.srt.runtime_context import get_parallel
 
 from kvguard.serving.fairness.fair_queue import keeping_order
 from kvguard.sglang.hooks import Hook, attach
 from kvguard.sglang.scheduler import fairness
 from kvguard.sglang.versions import IS_1_0
-from kvguard.testing import buffers, host_faults, hybrid_faults
+from kvguard.testing import buffers, host_faults, hybrid_faults, tier_faults
 from kvguard.testing.census import census
 from kvguard.testing.faults import Fault
 from kvguard.testing.transfer_injector import TransferInjector
@@ -40,6 +41,8 @@ def _run_event_loop(original: Hook, scheduler: Any) -> None:
     scheduler.maybe_sleep_on_idle = functools.partial(injector.sleep, scheduler.maybe_sleep_on_idle)
     cache = scheduler.tree_cache
     cache.init_load_back = functools.partial(injector.load_back, cache.init_load_back)
+    if scheduler.enable_hierarchical_cache and isinstance(core := cache.tree_core, UnifiedTreeCore):
+        core.build_backup_spec = functools.partial(injector.back_up, core.build_backup_spec)
     original(scheduler)
 
 
@@ -50,6 +53,7 @@ class _Injector:
         self._table = scheduler.req_to_token_pool.req_to_token
         self._page_size: int = self._allocator.page_size
         self._fault: Fault | None = None
+        self._eviction: Fault | None = None
         self._struck: tuple[Any, int] | None = None
         self._other_slots: torch.Tensor | None = None
         self._other_row = 0
@@ -79,6 +83,10 @@ class _Injector:
         for message in messages:
             if self._drops_ticket and hasattr(message, "sampling_params"):
                 message.sampling_params.custom_params, self._drops_ticket = None, False
+            eviction = self._eviction
+            if eviction is not None and list(getattr(message, "input_ids", ())) == eviction.victim:
+                self._eviction = None
+                tier_faults.evict(eviction, self._scheduler.tree_cache)
         original(messages)
         if not self._owes_census and self._socket.poll(0):
             self._answer(self._socket.recv_json())
@@ -99,6 +107,8 @@ class _Injector:
     def _answer(self, message: Any) -> None:
         reply: Any = None
         match message["command"]:
+            case "arm" if message["fault"]["kind"] in tier_faults.AT_ARRIVAL:
+                self._eviction = Fault(**message["fault"])
             case "arm":
                 self._fault, self._struck, self._other_slots = Fault(**message["fault"]), None, None
             case "drop_ticket":
@@ -110,6 +120,8 @@ class _Injector:
                 limit = functools.partial(object.__setattr__, receiver, "max_recv_per_poll")
                 threading.Timer(message["seconds"], limit, [receiver.max_recv_per_poll]).start()
                 limit(0)
+            case "delay_copies":
+                tier_faults.delay_copies(self._scheduler.tree_cache, message["seconds"])
             case "gather":
                 self._awaited = message["count"]
             case "fired" if self._struck is not None:
@@ -128,7 +140,7 @@ class _Injector:
             batch.convert_decode_to_extend()
         fault = self._fault
         index = None if fault is None else self._find_victim(fault, batch)
-        if fault is None or index is None or fault.kind in host_faults.KINDS:
+        if fault is None or index is None or fault.kind in host_faults.KINDS + tier_faults.KINDS:
             return original(batch, *args, **kwargs)
         self._fault = None
         if not fault.after_launch:
@@ -145,12 +157,22 @@ class _Injector:
         fault, cache = self._fault, self._scheduler.tree_cache
         if (
             fault is not None
-            and fault.kind in host_faults.KINDS
+            and fault.kind in host_faults.KINDS + tier_faults.AT_LOAD
             and params.req.origin_input_ids[: len(fault.victim)].tolist() == fault.victim
         ):
-            page = host_faults.strike(fault.kind, cache, params.best_match_node, self._other_slots)
+            if fault.kind in tier_faults.AT_LOAD:
+                page = tier_faults.strike_load(fault, cache, params.best_match_node)
+            else:
+                page = host_faults.strike(fault.kind, cache, params.best_match_node, self._other_slots)
             self._fault, self._struck = None, (params.req, page)
         return original(params)
+
+    def back_up(self, original: Hook, node_id: int) -> Any:
+        if (fault := self._fault) is not None and fault.kind == tier_faults.AT_BACKUP:
+            page = tier_faults.strike_backup(fault, self._scheduler.tree_cache, node_id)
+            if page is not None:
+                self._fault, self._struck = None, (SimpleNamespace(retraction_count=0), page)
+        return original(node_id)
 
     def _find_victim(self, fault: Fault, batch: Any) -> int | None:
         found = None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from sglang.srt.mem_cache.pool_host import base, dsa, mha, mla
+from sglang.srt.mem_cache.pool_host import base, dsa, mamba, mha, mla
 
 
 def install() -> None:
@@ -12,7 +12,9 @@ def install() -> None:
     # SGLang leaves 10 GiB free beside a host pool, which is more than a small machine has.
     base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 1 << 30
     mha.transfer_kv_direct = mla.transfer_kv_direct = dsa.transfer_kv_direct = _transfer_kv_direct
-    # For the layout `page_first_direct`, which SGLang chooses with Mooncake's store.
+    # For the layout `page_first_direct`, which SGLang chooses with Mooncake's store, and Mamba states need.
+    mamba.transfer_kv_all_layer_direct_lf_pf = _store_pages
+    mamba.transfer_kv_per_layer_direct_pf_lf = _load_layer
     mha.transfer_kv_all_layer_direct_lf_pf = mla.transfer_kv_all_layer_direct_lf_pf = _store_pages
     mha.transfer_kv_per_layer_direct_pf_lf = mla.transfer_kv_per_layer_direct_pf_lf = _load_layer
 

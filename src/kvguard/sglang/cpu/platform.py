@@ -17,9 +17,10 @@ class CpuPlatform(CpuSRTPlatform):
         return "torch_native"
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
-        # The only way of copying to a host pool that `host_pools` provides.
+        # The only ways of copying to a host pool that `host_pools` provides.
         server_args.hicache_io_backend = "direct"
-        server_args.hicache_mem_layout = "layer_first"
+        if server_args.hicache_mem_layout != "page_first_direct":
+            server_args.hicache_mem_layout = "layer_first"
         if server_args.dtype in ("float16", "float32"):  # SGLang assumes a bfloat16 model
             os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", server_args.dtype)
 

@@ -12,7 +12,7 @@ from kvguard.sglang.flags import cast
 from kvguard.sglang.flags.launch import Launch
 from kvguard.sglang.flags.obstacle import Cause, Obstacle, in_the_way, refuse
 from kvguard.sglang.names import BACKEND
-from kvguard.sglang.pools import kinds
+from kvguard.sglang.pools import kinds, tiers
 from kvguard.sglang.pools.kinds import Pools
 
 logger = logging.getLogger(__name__)
@@ -89,14 +89,7 @@ def _against_flags(pools: Pools, launch: Launch) -> Iterator[Obstacle]:
             "Remove it, or serve this model without speculation",
             Cause.UNTESTED,
         )
-    if launch.value("enable_hierarchical_cache") and not pools.paged:
-        yield Obstacle(
-            "HiCache on this model",
-            passed(["enable_hierarchical_cache"]),
-            "kvguard tags the host's pages only for MHA, MLA and sparse MLA",
-            "Serve this model without it",
-            Cause.UNTESTED,
-        )
+    yield from tiers.obstacles(pools, launch, tagged=_untagged(pools) is None)
     if launch.value("disaggregation_mode") not in (None, "null") and not pools.transferable:
         yield Obstacle(
             "Disaggregation on this model",

@@ -1,11 +1,12 @@
 """HiCache under guard: the host tier, and encrypted storage behind it."""
 
+from kvguard.sglang.features.hicache.hybrid_cache import HybridRadixCache
 from kvguard.sglang.features.hicache.radix_cache import TieredRadixCache
 from kvguard.sglang.features.hicache.tiers import Tiers
 from kvguard.sglang.flags.features import Settings
 from kvguard.sglang.runtime import Runtime
 
-__all__ = ["TieredRadixCache", "install"]
+__all__ = ["HybridRadixCache", "TieredRadixCache", "install"]
 
 
 def install(runtime: Runtime, setting: Settings) -> None:

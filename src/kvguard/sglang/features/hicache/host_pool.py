@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
@@ -46,6 +47,10 @@ class HostPool(Pool):
     """
 
     name = "the host pool"
+    component: int = FULL
+    """The tree's component that holds a node's slots in this pool."""
+    entry_name: str = PoolName.KV
+    """What SGLang's group of host pools calls it."""
 
     def __init__(self, core: GuardedTreeCore, pool: Any, check: bool, scrub: bool) -> None:
         super().__init__(Ledger(pool.page_num + 1, 0, pool.page_size, "cpu") if check else None, None)
@@ -84,7 +89,7 @@ class HostPool(Pool):
         return entry.run._replace(serial=_SERIAL)
 
     def slots_of(self, node: int) -> torch.Tensor | None:
-        slots = self._core.node(node).component_data[FULL].host_value
+        slots = self._core.node(node).component_data[self.component].host_value
         return None if slots is None else slots + self._size
 
     def give_up(self, entry: Entry, slots: torch.Tensor) -> bool:
@@ -92,8 +97,8 @@ class HostPool(Pool):
 
         Return whether so.
         """
-        slots = slots + self._size
-        own = len(slots) == entry.run.length and not self.ledger.wrong_slots(slots, [self.run_of(entry)])
+        slots, run = slots + self._size, self.run_of(entry)
+        own = len(slots) == run.length and not self.ledger.wrong_slots(slots, [run])
         if own:
             self.release(slots[:: self._size] // self._size, ANY_SERIAL)
         return own
@@ -105,6 +110,11 @@ class HostPool(Pool):
     def take_stray(self) -> int:
         stray, self.saw_stray = self.saw_stray, False
         return stray
+
+    def in_use(self) -> torch.Tensor:
+        """Say for each slot whether it is allocated."""
+        used: torch.Tensor = self.pool.slot_used
+        return used
 
     def shortfall(self) -> int:
         """Return how many tokens to evict ahead of need, so that `_alloc` finds pages already zeroed."""
@@ -120,20 +130,21 @@ class HostPool(Pool):
 
     def _free(self, free: Callable[[torch.Tensor], int], slots: torch.Tensor) -> int:
         slots = slots.cpu()
-        loose = self.pool.slot_used[slots]
+        loose = self.in_use()[slots]
         if self.checked:
             loose &= self.ledger.tags[slots // self._size + 1, 1] == 0
         if not loose.all():
             self.saw_stray = True
             slots = slots[loose]
-        self._scrub(slots)
+        self._retire(slots)
         return free(slots)
 
     def _clear(self, clear: Callable[[], None]) -> None:
-        self._scrub(self.pool.slot_used.nonzero()[:, 0])
+        self._retire(self.in_use().nonzero()[:, 0])
         self.release_all()
         clear()
 
-    def _scrub(self, slots: torch.Tensor) -> None:
+    def _retire(self, slots: torch.Tensor) -> None:
+        """Call for slots that are about to be listed as free."""
         if self.host_scrubber is not None and len(slots):
             self.host_scrubber.scrub(torch.unique(slots // self._size))

@@ -3,10 +3,11 @@
 A copy to the host is confirmed before its node can leave the device or reach storage.
 """
 
+import itertools
 from array import array
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE as FULL
@@ -27,7 +28,7 @@ from kvguard_kernels.untag import ANY_SERIAL
 
 class TieredRadixCache(GuardedRadixCache):
     tree_core: TieredTreeCore
-    CORE = "kvguard_hicache", TieredTreeCore
+    CORE: ClassVar[tuple[str, type[TieredTreeCore]]] = "kvguard_hicache", TieredTreeCore
 
     def __init__(self, params: Any, public: PublicPrefixes, guard: PageGuard | None) -> None:
         self.asking: dict[object, Req] = {}
@@ -121,8 +122,9 @@ class TieredRadixCache(GuardedRadixCache):
         # These nodes were locked during the copy, so their share's cap could not evict them.
         for share in dict.fromkeys(self._confirm_unconfirmed(due_only=True)):
             self._enforce_cap(share)
-        if shortfall := self.tree_core.tiers.host.shortfall():
-            self.evict_host(shortfall)
+        for component, host in self.tree_core.tiers.hosts.items():
+            if shortfall := host.shortfall():
+                self.evict_host(shortfall, component)
 
     def _launch_check(self, nodes: list[Node]) -> Check[Sequence[Entry]]:
         tiers = self.tree_core.tiers
@@ -163,14 +165,14 @@ class TieredRadixCache(GuardedRadixCache):
 
         False is a miss: the request computes the tokens.
         """
-        core, entries = self.tree_core, []
-        node = last = core.node(node_id)
-        while node.evicted:
-            entries.append(core.entry(node))
-            node = node.parent
-        entries.reverse()
+        core, last = self.tree_core, self.tree_core.node(node_id)
+        entries = [core.entry(node) for node in self._nodes_to_load(last)]
         sound = core.tiers.load_back.check_source(entries).finish(entries) and last not in core.condemned
         return sound and bool(super().load_back(node_id, *args, **kwargs))
+
+    def _nodes_to_load(self, last: Node) -> list[Node]:
+        """Return the nodes whose host pages a load may read, from the top down."""
+        return list(itertools.takewhile(lambda node: node.evicted, self.tree_core.path(last.id)))[::-1]
 
     def prefetch_from_storage(
         self,

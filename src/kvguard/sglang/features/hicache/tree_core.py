@@ -18,7 +18,8 @@ class TieredTreeCore(GuardedTreeCore):
 
     def commit_backup(self, node_id: int, host_indices: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         super().commit_backup(node_id, host_indices, *args, **kwargs)
-        self.tiers.backup.take([self.entry(self.node(node_id))], host_indices)
+        if len(host_indices):  # or else only a second pool's pages are copied
+            self.tiers.backup.take([self.entry(self.node(node_id))], host_indices)
 
     def commit_load_back(self, node_id: int, device_indices: torch.Tensor, kv_xfer: Any, *args: Any) -> Any:
         """The copy is queued but not started, and `device_indices` is its destination.
@@ -30,7 +31,8 @@ class TieredTreeCore(GuardedTreeCore):
         for node in nodes:
             serial = ANY_SERIAL if guard is None else guard.ledger.next_serial()
             self.count_on_device(node, self.origins[node.id].namespace, serial)
-        self.tiers.load_back.take([self.entry(node) for node in nodes], device_indices)
+        if nodes:
+            self.tiers.load_back.take([self.entry(node) for node in nodes], device_indices)
         if self.tiers.checksums is not None:
             # The nodes' own values could still name a page that is in use, and so another's checksum.
             for node, slots in zip(
@@ -60,8 +62,8 @@ class TieredTreeCore(GuardedTreeCore):
 
     def _evict_component_and_detach_lru(self, node: Node, comp: Any, *args: Any, **kwargs: Any) -> Any:
         freed = super()._evict_component_and_detach_lru(node, comp, *args, **kwargs)
-        if freed[1] and (host := self.tiers.host).checked:
-            frees = kwargs["host_frees"][FULL]
+        if freed[1] and (host := self.tiers.hosts[comp.component_type]).checked:
+            frees = kwargs["host_frees"][comp.component_type]
             if not host.give_up(self.entry(node), frees[-1]):
                 # The slots that the node names may be anyone's, so none of them is freed. Healing frees its
                 # real pages, which are the tagged ones that no other node names.

@@ -33,6 +33,8 @@ class WindowPool(AllocatorPool):
     component = ComponentType.SWA
     restorable = True
     copyable = True
+    is_copied_by_node = False
+    """Whether a copy reads a node's own list of slots. That must then agree with the mapping."""
 
     def __init__(self, runtime: Runtime) -> None:
         outer = runtime.cache.token_to_kv_pool_allocator
@@ -95,9 +97,12 @@ class WindowPool(AllocatorPool):
         copy.
         """
         full = self.cache.tree_core.node(node).component_data[FULL].value
-        if full is None or super().slots_of(node) is None:
+        if full is None or (own := super().slots_of(node)) is None:
             return None
-        return self._mapping[or_zero(full, len(self._mapping))]
+        mapped = self._mapping[or_zero(full, len(self._mapping))]
+        if not self.is_copied_by_node:
+            return mapped
+        return mapped * (mapped == own) if len(own) == len(mapped) else mapped[:0]
 
     def hand_over(self, full_slots: torch.Tensor, giver: int, taker: int) -> None:
         """Give the window pages of these slots from one serial to another."""
