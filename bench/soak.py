@@ -31,7 +31,7 @@ from kvguard.testing.server import bearer, greedy
 
 POOL, CLIENTS, NEW_TOKENS, VARIANTS = 8192, 32, 3, 6
 STEM = list(range(60, 84))
-HOSTILE = 49
+HOSTILE, ATTACKERS = 49, 4
 SETTINGS = f"""
 [guard]
 check_bytes = true
@@ -54,16 +54,16 @@ def megabytes(process: psutil.Process) -> int:
     return sum(p.memory_info().rss for p in (process, *process.children(recursive=True))) // 2**20
 
 
-def attack(server: Server, key: str, done: threading.Event) -> collections.Counter:
+def attack(server: Server, key: str, done: threading.Event, seed: int) -> collections.Counter:
     """Guess the others' prompts, flood, ask for the whole pool, end others' requests, and send nonsense."""
-    rng, outcomes = random.Random(0), collections.Counter()
+    rng, outcomes = random.Random(seed), collections.Counter()
     for number in range(1_000_000):
         if done.wait(0.05):
             break
         guess = prompt_of(rng.randrange(HOSTILE), rng.randrange(VARIANTS))
         name, path, body = rng.choice(
             [
-                ("guess", "/generate", greedy(guess, 1) | {"cache_salt": str(number)}),
+                ("guess", "/generate", greedy(guess, 1) | {"cache_salt": f"{seed} {number}"}),
                 (
                     "flood",
                     "/generate",
@@ -164,18 +164,20 @@ def soak_server(folder: str, requests: int) -> dict:
             return made
 
         start = time.monotonic()
-        with ThreadPoolExecutor(CLIENTS + 2) as pool:
-            disturbance, attacks = pool.submit(disturb), pool.submit(attack, server, hostile, done)
+        with ThreadPoolExecutor(CLIENTS + 1 + ATTACKERS) as pool:
+            disturbance = pool.submit(disturb)
+            attacks = [pool.submit(attack, server, hostile, done, seed) for seed in range(ATTACKERS)]
             try:
                 counts.update(pool.map(send, range(requests)))
             finally:
                 done.set()
         pages = faults.pool()
+        time.sleep(5)  # SGLang ends a dropped stream, which then gets its line, only after 2 seconds
     with open(f"{folder}/events.jsonl") as log:
         events = collections.Counter(json.loads(line)["event"] for line in log)
     with open(f"{folder}/usage.jsonl") as log:
         billed = sum(json.loads(line)["tenant"] != f"t{HOSTILE}" for line in log)
-    made, attacked = disturbance.result(), attacks.result()
+    made, attacked = disturbance.result(), sum((one.result() for one in attacks), collections.Counter())
     counts["hit across tenants"] += attacked["hit across tenants"]
     return {
         "seconds": round(time.monotonic() - start),

@@ -12,6 +12,7 @@ COLUMNS = (
 REFUSED, NOT_RUN = "refused", "not run"
 
 _PAIRS, _TIERS = "disaggregation_layouts.py", "test_combinations.py glm"
+_HYBRID_TIERS = "test_hybrid_tiers.py"
 _REPLICAS, _SPARSE = "test_hybrid_replicas.py", "test_sparse_pools.py"
 
 RUNS: dict[str, tuple[str, ...]] = {
@@ -26,11 +27,12 @@ RUNS: dict[str, tuple[str, ...]] = {
     "Sparse MLA": (f"{_PAIRS} glm", _TIERS, REFUSED, REFUSED, _TIERS, _TIERS, f"{_PAIRS} glm"),
     "Sliding windows": (
         *(NOT_RUN, f"{_REPLICAS} windows", REFUSED, REFUSED),
-        *("test_models.py eagle3", REFUSED, f"{_PAIRS} windows"),
+        *("test_models.py eagle3", f"{_HYBRID_TIERS} windows", f"{_PAIRS} windows"),
     ),
     "Mamba": (
         *("test_pipeline.py mamba", f"{_REPLICAS} states", "test_pipeline.py mamba"),
-        *("test_context_parallelism.py mamba", "test_speculation.py nextn", REFUSED, f"{_PAIRS} mamba"),
+        *("test_context_parallelism.py mamba", "test_speculation.py nextn"),
+        *(f"{_HYBRID_TIERS} mamba", f"{_PAIRS} mamba"),
     ),
     "MiniMax M3": (NOT_RUN, NOT_RUN, REFUSED, REFUSED, NOT_RUN, REFUSED, REFUSED),
     "DeepSeek V4": (
