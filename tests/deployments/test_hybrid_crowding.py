@@ -101,8 +101,8 @@ def test_a_prefix_that_branches_off_a_cached_one_is_pinned_on_a_busy_server(site
 
 
 @only_mamba
-def test_a_warm_up_that_is_cut_off_the_grid_is_pinned_on_a_busy_server(site):
-    """The neighbour's token takes one place in each mixed step, so the chunks end at 127 and 191."""
+def test_a_prefix_that_would_be_cut_off_the_grid_is_pinned_on_a_busy_server(site):
+    """The neighbour's token takes one place in each mixed step, so SGLang would cut at 127 and 191."""
     with busy(site, prompt(9, 4)):
         publish(site, public := prompt(10, 192))
         assert hits(site, public + prompt(11, 2)) == 192

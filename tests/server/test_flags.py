@@ -38,6 +38,7 @@ ONLY_IN = {
         max_loras_per_batch pdmux_config_path show_time_cost sm_group_num smg_grpc_mode smg_http_sidecar_port
         triton_attention_reduce_in_fp32
         SGLANG_DISABLE_CONSECUTIVE_PREFILL_OVERLAP
+        SGLANG_DSPARK_DEFER_CONTEXT_KV
         =compressed =nsa =tokenspeed_mla schedule_policy=priority
     """,
     "1.0": """

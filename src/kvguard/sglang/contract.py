@@ -223,7 +223,7 @@ _SCHEDULER = (
     Owner("managers.schedule_policies.planner:SchedulePlanner", hooks="calc_priority@1.0"),
     Owner(
         f"{_ADDER}:PrefillAdder",
-        hooks="add_chunked_req add_one_req _select_prefill_admission(has_chunked_req)",
+        hooks="add_chunked_req add_one_req(truncation_align_size) _select_prefill_admission(has_chunked_req)",
         assigns="chunked_req_limit",
     ),
     Owner(f"{_ADDER}:_PrefillAdmission", reads="is_chunked"),

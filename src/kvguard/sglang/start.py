@@ -19,6 +19,7 @@ from kvguard.sglang.features.sparse.hooks import HOOKS as SPARSE_HOOKS
 from kvguard.sglang.features.speculation.hooks import HOOKS as SPECULATION_HOOKS
 from kvguard.sglang.features.states.drafts import HOOKS as DRAFT_STATE_HOOKS
 from kvguard.sglang.features.states.sessions import HOOKS as SESSION_STATE_HOOKS
+from kvguard.sglang.features.states.warm_ups import HOOKS as WARM_UP_HOOKS
 from kvguard.sglang.features.windows.sliding import HOOKS as WINDOW_HOOKS
 from kvguard.sglang.flags import features
 from kvguard.sglang.flags.launch import is_from_command_line
@@ -106,6 +107,7 @@ _ALL: tuple[dict[str, Hook], ...] = (
     DRAFT_STATE_HOOKS,
     SCHEDULER_HOOKS,
     OUTPUT_HOOKS,
+    WARM_UP_HOOKS,  # inside those of fair service
     FAIRNESS_HOOKS,
     SESSION_STATE_HOOKS,  # outside those of fair service
     WINDOW_HOOKS,
