@@ -1,12 +1,15 @@
-"""CPU time to load a policy and to derive a namespace from it, with 10 tenants and with 100,000.
+"""CPU time to load a policy, to edit it and to derive a namespace from it, with 10 tenants and with 100,000.
 
 python bench/policy.py        writes bench/out/policy.json
 """
 
 import gc
 import json
+import os
 import platform
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import timeit
@@ -15,24 +18,35 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kvguard.policy import Policy
-from kvguard.policy.edits import set_suspended
 from kvguard.policy.files import create
+
+ADDED = 5
+
+
+def cpu_time() -> float:
+    """This process's, and that of the commands which it has run."""
+    return time.process_time() + os.times().children_user + os.times().children_system
 
 
 def seconds(call: Callable[[], object], number: int, repeat: int) -> dict[str, float]:
-    times = [total / number for total in timeit.repeat(call, gc.enable, time.process_time, repeat, number)]
+    times = [total / number for total in timeit.repeat(call, gc.enable, cpu_time, repeat, number)]
     return {"median": statistics.median(times), "min": min(times), "max": max(times)}
 
 
 def measure(tenants: int) -> dict[str, dict[str, float]]:
     with tempfile.TemporaryDirectory() as folder:
-        path = create(folder, (f"t{number}" for number in range(tenants))).path
+        path = create(folder, (f"t{number}" for number in range(tenants - ADDED))).path
+        command = [sys.executable, "-m", "kvguard.cli", "tenant", "add", "--policy", path]
+        names = (f"t{number}" for number in range(tenants - ADDED, tenants))
+        add = seconds(
+            lambda: subprocess.run([*command, next(names)], check=True, capture_output=True), 1, ADDED
+        )
         policy = Policy.load(path)
         return {
             "parse_toml_only": seconds(lambda: tomllib.loads(path.read_text()), 1, 1),
             "load": seconds(lambda: Policy.load(path), 1, 3),
             "namespace": seconds(lambda: policy.namespace("t7", cache_salt="mine"), 10_000, 5),
-            "edit": seconds(lambda: set_suspended(path, "t7", True), 1, 1),
+            "tenant_add_command": add,
         }
 
 

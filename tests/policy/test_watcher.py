@@ -1,3 +1,4 @@
+import gc
 import os
 import time
 from types import SimpleNamespace
@@ -5,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvguard import Policy, PolicyError
-from kvguard.policy import PolicyWatcher
+from kvguard.policy import PolicyWatcher, reading
 from kvguard.policy import watcher as watcher_module
 
 TENANT = "[tenants.a]\nkeys = []\n"
@@ -136,3 +137,25 @@ def test_deleting_the_last_tenant_by_hand_is_not_taken_for_a_half_written_file(w
     watcher = watch(TENANT + "[tenants.b]\nkeys = []\n")
     write(TENANT.rstrip() + ending)
     assert list(watcher.poll().tenants) == ["a"]
+
+
+def test_the_next_poll_is_due_when_a_changed_file_has_settled(load, write, clock):
+    watcher = PolicyWatcher(load(TENANT))
+    assert watcher.pause(0.5) == 0.5
+    write(TENANT + "suspended = true\n")
+    assert (watcher.poll(), watcher.pause(0.5)) == (None, 0.5)
+    clock.now = 0.8
+    assert (watcher.poll(), watcher.pause(0.5)) == (None, pytest.approx(0.2, abs=0.02))
+    clock.now += watcher.pause(0.5)
+    assert (watcher.poll().tenant("a").suspended, watcher.pause(0.5)) == (True, 0.5)
+
+
+@pytest.mark.parametrize(("leaving", "freezes"), [(1, 0), (500, 1)])
+def test_only_a_mass_departure_is_kept_from_the_collector(watch, write, monkeypatch, leaving, freezes):
+    watcher, calls = watch("".join(f"[tenants.t{n}]\nkeys = []\n" for n in range(leaving))), []
+    monkeypatch.setattr(reading, "_MANY_OBJECTS", 1000)
+    monkeypatch.setattr(gc, "freeze", lambda: calls.append(1))
+    write("")
+    gc.collect(0)
+    assert not watcher.poll().tenants
+    assert len(calls) == freezes

@@ -63,7 +63,7 @@ class Shares:
 
     def room_beside(self, listed: Mapping[str, CacheSettings], pinned_tokens: int) -> int:
         """Return what these reservations and pins leave for requests, or raise PolicyError if too little."""
-        reserved = sum(self._round_up(settings.reserved_tokens) for settings in listed.values())
+        reserved = sum(self._round_up(one.reserved_tokens) for one in listed.values() if one.reserved_tokens)
         room = self.pool_tokens - reserved - pinned_tokens
         if room < 4 * self._page_size:
             raise PolicyError(

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,7 +11,7 @@ import typer
 from kvguard.cli.options import DEFAULT_POLICY, AsJson, PolicyPath
 from kvguard.cli.output import print_json, print_table, remark
 from kvguard.cli.review import review_edit
-from kvguard.policy import Caller, Policy, Tenant, edits
+from kvguard.policy import Caller, Tenant, edits
 from kvguard.policy.draft import read_document
 from kvguard.policy.keys import index_keys, key_digest, key_id
 from kvguard.policy.schema import TenantTable
@@ -66,7 +67,7 @@ def add(
         print_json({"tenant": compose(name), "id": key_id(key_digest(key)), "key": key})
     else:
         print(key)
-    if (result := review_edit(policy)) is None:
+    if (result := review_edit(policy, tenant=name)) is None:
         return
     if result.tenant(name).external:
         remark(f"It is external: it keeps what it had as the unlisted tenant {name}, if it was one.")
@@ -74,7 +75,7 @@ def add(
             remark(f"With [jwt], a token that names {name} would enter it. --no-external prevents that.")
     elif external is None and result.jwt is not None and result.jwt.listed_tenants == "external":
         remark(f"Tokens that name {name} are now refused. To list such a customer, add it with --external.")
-    _note_reservations(result, reserved_tokens)
+    _note_reservations(policy, reserved_tokens)
 
 
 @app.command("set")
@@ -106,7 +107,7 @@ def set_tenant(
     remark(f"Changed {name}.")
     if before.external and not before.keys:
         remark(_SPELLING)
-    if (result := review_edit(policy)) is None:
+    if (result := review_edit(policy, tenant=name)) is None:
         return
     tenant = result.tenant(name)
     same_cache = tenant.group is None and tenant.identity == f"tenant/{before.id or tenant.name}"
@@ -114,7 +115,7 @@ def set_tenant(
         remark(f"warning: running servers will refuse the file: the epoch fell from {before.epoch} to {now}")
     if before.group not in (None, tenant.group):
         remark(f"Raised the epoch of {before.group}, whose cache holds what {name} sent.")
-    _note_reservations(result, reserved_tokens)
+    _note_reservations(policy, reserved_tokens)
 
 
 @app.command("list")
@@ -129,7 +130,7 @@ def suspend(name: Name, policy: PolicyPath = DEFAULT_POLICY) -> None:
     """Refuse a tenant's requests and end its streams. It keeps its keys and its cache. It may be unlisted."""
     mistakes = edits.set_suspended(policy, name, True)
     remark(f"Suspended {name}.")
-    if (result := review_edit(policy, mistakes)) is not None and result.tenant(name).external:
+    if (result := review_edit(policy, mistakes, name)) is not None and result.tenant(name).external:
         remark(_SPELLING)
 
 
@@ -162,9 +163,9 @@ def _settings(context: typer.Context) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _note_reservations(policy: Policy, raised_to: int | None) -> None:
+def _note_reservations(path: Path, raised_to: int | None) -> None:
     if raised_to:
-        total = sum(settings.reserved_tokens for settings in policy.shares.values())
+        total = sum(settings.reserved_tokens for settings in Roster(read_document(path)).shares.values())
         remark(
             f"Reservations add up to {total:,} tokens. A server whose pool is not larger refuses the file."
         )

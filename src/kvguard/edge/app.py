@@ -13,6 +13,7 @@ from kvguard.edge.decisions import Admission, admit, route_of
 from kvguard.errors import PolicyError
 from kvguard.policy import Policy, PolicyWatcher
 from kvguard.serving.asgi.reply import respond
+from kvguard.serving.background import in_background
 from kvguard.serving.identity.callers import NoTenant, identify
 from kvguard.serving.identity.hook import IdentityHook, load_identity_hook
 from kvguard.serving.identity.key_sets import check_key_file, key_set_of
@@ -115,7 +116,7 @@ class Edge:
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(self._watcher.pause(POLL_SECONDS))
             try:
                 await self.poll()
             except Exception as error:
@@ -126,7 +127,7 @@ class Edge:
     async def poll(self) -> None:
         """As on a server, what a refused file tightens takes effect all the same."""
         try:
-            if (accepted := await asyncio.to_thread(self._watcher.poll)) is not None:
+            if (accepted := await in_background(self._watcher.poll)) is not None:
                 self._hook, self._error = load_identity_hook(accepted), None
                 logger.info("kvguard: policy %s is in force", accepted.fingerprint)
         except PolicyError as error:

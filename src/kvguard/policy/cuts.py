@@ -24,7 +24,6 @@ from kvguard.policy.values import setting_path
 END_LINE = "# end of policy"
 """As a file's last line, it says that nothing is missing."""
 
-_HEADER = re.compile(r"^[ \t]*\[.*", re.MULTILINE)
 _INLINE_TABLE = re.compile(r"^([^\n=#{]+=)[ \t]*\{", re.MULTILINE)
 _UNFINISHED_NUMBER = re.compile(r"([^=#]+=)[ \t]*[\d._+]+")
 _FROM_THE_GROUP = frozenset({"epoch", *CacheTable.model_fields})
@@ -44,7 +43,8 @@ def is_plainly_cut(content: bytes, policy: Policy) -> bool:
 
 
 def ends_with_end_line(text: str) -> bool:
-    return text.rstrip().rpartition("\n")[2].strip() == END_LINE
+    text = text.rstrip()
+    return text[text.rfind("\n") + 1 :].strip() == END_LINE
 
 
 def omissions(old: Policy, whole: Policy, departures: Departures, new: Policy) -> Iterator[str]:
@@ -52,12 +52,11 @@ def omissions(old: Policy, whole: Policy, departures: Departures, new: Policy) -
 
     `old` is the policy in force, and `whole` the last file that was accepted in full.
     """
-    text, before = decode_loosely(new.content), decode_loosely(whole.content)
-    # If the file in force has an end line in its middle, `new` may have been cut just there.
-    if ends_with_end_line(text) and text.count(END_LINE) > before.count(END_LINE) - ends_with_end_line(
-        before
-    ):
-        return
+    if ends_with_end_line(text := decode_loosely(new.content)):
+        before = decode_loosely(whole.content)
+        # If the file in force has an end line in its middle, `new` may have been cut just there.
+        if text.count(END_LINE) > before.count(END_LINE) - ends_with_end_line(before):
+            return
     tail = _Tail(text)
     for place, written in _open_tables(old, departures, new, tail):
         for setting in sorted(written.keys() - new.roster.written[place].keys()):
@@ -74,10 +73,10 @@ class _Tail:
     def __init__(self, text: str) -> None:
         self.header: Place = ()
         self.text = text
-        for found in reversed(list(_HEADER.finditer(text))):
+        for start, line in _headers_backwards(text):
             # A line of a long string may look like a header.
-            if (header := dotted_key(found[0])) and read_toml(text[found.start() :]) is not None:
-                self.header, self.text = header, text[found.start() :]
+            if (header := dotted_key(line)) and read_toml(text[start:]) is not None:
+                self.header, self.text = header, text[start:]
                 break
         self._inline = {self.place_of(key) for key in _INLINE_TABLE.findall(self.text)}
 
@@ -90,16 +89,30 @@ class _Tail:
         return place[:shared] == self.header[:shared] and self._inline.isdisjoint((place, place[:1]))
 
 
+def _headers_backwards(text: str) -> Iterator[tuple[int, str]]:
+    """Each line that starts like a header, with its offset."""
+    end = len(text)
+    while end > 0:
+        start = text.rfind("\n", 0, end) + 1
+        if (line := text[start:end]).lstrip(" \t").startswith("["):
+            yield start, line
+        end = start - 1
+
+
 def _open_tables(
     old: Policy, departures: Departures, new: Policy, tail: _Tail
 ) -> Iterator[tuple[Place, Mapping[str, Any]]]:
     """Each table that may be unfinished, with what it held before."""
-    places = [place for place in new.roster.written if tail.may_continue(place)]
+    written, header = new.roster.written, tail.header
+    # No place has more than two parts, so a header with two leaves no need to try every tenant's.
+    near = (header[:1], header[:2]) if len(header) > 1 else (p for p in written if header in ((), p[:1]))
+    places = [place for place in near if place in written and tail.may_continue(place)]
     missing = [(name,) for name in ("defaults", "limits") if not new.roster.written[name,]]
     missing += [] if new.roster.written["gateway",] or new.gateway.keys else [("gateway",)]
     # Without [jwt] no token is accepted, so there its settings are not missed.
     places = [place for place in places if place != ("guard",) and (place != ("jwt",) or new.jwt is not None)]
-    tenants = _Predecessors(old, departures, new) if any(p[0] == "tenants" for p in places) else None
+    names = {place[1] for place in places if place[0] == "tenants"}
+    tenants = _Predecessors(old, departures, new, names) if names else None
     groups = {former.group: former.written for former in departures.shares.values()}
     for place in dict.fromkeys([*places, *missing]):
         if tenants is not None and place[0] == "tenants":
@@ -120,10 +133,12 @@ def _open_tables(
 class _Predecessors:
     """Finds a tenant's earlier table, though a cut may have taken its id, or an edit its name or a key."""
 
-    def __init__(self, old: Policy, departures: Departures, new: Policy) -> None:
+    def __init__(self, old: Policy, departures: Departures, new: Policy, names: set[str]) -> None:
+        """`written` can be asked about the tenants with these `names`."""
         self._old, self._new, self._former = old, new, departures.tenants
-        self._digests = digests_by_tenant(new)
-        self._names = {tenant.identity: name for name, tenant in old.tenants.items()}
+        self._digests = digests_by_tenant(new, names)
+        sought = {identity for name in names for identity in (new.tenants[name].identity, f"unlisted/{name}")}
+        self._names = {t.identity: name for name, t in old.tenants.items() if t.identity in sought}
         self._former_by_name = {former.tenant.name: former for former in self._former.values()}
 
     def written(self, tenant: Tenant) -> Mapping[str, Any]:
@@ -208,7 +223,7 @@ def _back_as_unlisted(old: Policy, whole: Policy, departures: Departures, new: P
         if whole.unlisted_settings is None or one.tenant.name in whole.tenants
     ]
     for tenant in (*old.tenants.values(), *former):
-        if tenant.name in new.tenants:
+        if tenant.name in new.roster.tenants:
             continue
         try:
             pairs = [(new.tenant(tenant.name), tenant)]

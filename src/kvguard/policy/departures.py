@@ -59,7 +59,7 @@ class Departures:
         places = [("gateway",), ("jwt",), *(("plans", name) for name in whole.roster.plans)]
         tables = {**self.tables, **{p: (old.roster.written[p], now) for p in places if old.roster.written[p]}}
         self.tables = {place: was for place, was in tables.items() if not _has_table(new, place)}
-        digests = digests_by_tenant(whole) if gone else {}
+        digests = digests_by_tenant(whole, {tenant.name for tenant in gone})
         self.tenants = {
             identity: one for identity, one in self.tenants.items() if identity not in present
         } | {
@@ -70,17 +70,17 @@ class Departures:
         }
         groups = {share: name for name, share in old.groups.items()}
         shares = dict(self.shares)
-        for share in old.shares.keys() - new.shares.keys():
-            group = groups.get(share)
+        for share in [share for share in old.roster.shares if share not in new.roster.shares]:
+            group, settings = groups.get(share), old.roster.shares[share]
             shares[share] = FormerShare(
                 # Its reservation is free for others at once.
-                dataclasses.replace(old.shares[share], reserved_tokens=0),
+                dataclasses.replace(settings, reserved_tokens=0) if settings.reserved_tokens else settings,
                 group,
                 {} if group is None else old.roster.written["groups", group],
                 tuple(whole.tenants[name] for name in whole.members(share)),
                 now,
             )
-        successors = _by_owner(new.shares) if shares else {}
+        successors = _by_owner(new.shares, shares)
         self.shares = {
             share: former
             for share, former in shares.items()
@@ -95,11 +95,12 @@ class Departures:
         """The identities and shares that `policy` gives to newcomers, who must find them empty."""
         if not self.tenants and not self.shares:
             return [], set()
-        digests = digests_by_tenant(policy)
+        back = {name: t.identity for name, t in policy.tenants.items() if t.identity in self.tenants}
+        digests = digests_by_tenant(policy, back)
         newcomers = {
-            tenant.identity
-            for name, tenant in policy.tenants.items()
-            if (former := self.tenants.get(tenant.identity)) and not is_same(former.digests, digests[name])
+            identity
+            for name, identity in back.items()
+            if not is_same(self.tenants[identity].digests, digests[name])
         }
         # Tightening drops a tenant but keeps its share, so that share is not in `self.shares`.
         formerly = [self.tenants[identity].tenant for identity in newcomers]
@@ -114,7 +115,7 @@ class Departures:
         """The removed shares that `policy` brings back, at any epoch, with one of their former members."""
         if not self.shares:
             return []
-        newcomers, successors = set(self.reused_by(policy)[0]), _by_owner(policy.shares)
+        newcomers, successors = set(self.reused_by(policy)[0]), _by_owner(policy.shares, self.shares)
         returning = []
         for share, former in self.shares.items():
             names = policy.roster.members.get(successors.get(split_share(share)[::2], share), ())
@@ -167,14 +168,17 @@ class Departures:
         The shares in `without` are left out, and so are erased.
         """
         roster = copy.copy(policy.roster)
-        shares = {share: former.settings for share, former in self.shares.items()} | roster.shares
+        shares = {share: former.settings for share, former in self.shares.items()}
+        shares.update(roster.shares)
         if reserving_as is not None:
             wanted = reserving_as.shares
             for share in shares.keys() | wanted.keys():
                 reserved = wanted[share].reserved_tokens if share in wanted else 0
                 settings = shares.get(share) or wanted[share]
                 shares[share] = dataclasses.replace(settings, reserved_tokens=reserved)
-        roster.shares = {share: settings for share, settings in shares.items() if share not in without}
+        for share in without:
+            shares.pop(share, None)
+        roster.shares = shares
         if self._unlisted is not None:
             roster.unlisted_settings = self._unlisted[0]
         return dataclasses.replace(policy, roster=roster)
@@ -186,9 +190,11 @@ def _has_table(policy: Policy, place: Place) -> bool:
     return bool(policy.roster.written[place] or (place == ("gateway",) and policy.gateway.keys))
 
 
-def _by_owner(shares: Collection[str]) -> dict[tuple[str, str], str]:
-    """Each share under its kind and id, which stay the same when its epoch is raised."""
-    return {split_share(share)[::2]: share for share in shares}
+def _by_owner(shares: Collection[str], former: Collection[str]) -> dict[tuple[str, str], str]:
+    """The `shares` that may succeed a `former` one, by kind and id, which a raised epoch leaves the same."""
+    if not (ends := {share.rpartition("/")[2] for share in former}):
+        return {}
+    return {split_share(share)[::2]: share for share in shares if share.rpartition("/")[2] in ends}
 
 
 def _is_succeeded(share: str, successor: str | None, policy: Policy) -> bool:
@@ -198,11 +204,12 @@ def _is_succeeded(share: str, successor: str | None, policy: Policy) -> bool:
     return split_share(successor)[1] > split_share(share)[1] or bool(policy.members(successor))
 
 
-def digests_by_tenant(policy: Policy) -> Mapping[str | None, set[str]]:
-    """Empty for a tenant without keys."""
+def digests_by_tenant(policy: Policy, names: Collection[str]) -> Mapping[str | None, set[str]]:
+    """For these tenants only. Empty for one without keys."""
     digests: dict[str | None, set[str]] = defaultdict(set)
-    for digest, (caller, _) in policy.keys.items():
-        digests[caller.tenant].add(digest)
+    for digest, (caller, _) in policy.keys.items() if names else ():
+        if caller.tenant in names:
+            digests[caller.tenant].add(digest)
     return digests
 
 

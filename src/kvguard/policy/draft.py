@@ -11,7 +11,7 @@ import tempfile
 import tomllib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
@@ -19,7 +19,8 @@ from tomlkit.items import AoT, Table
 
 from kvguard.policy.cuts import END_LINE, ends_with_end_line
 from kvguard.policy.keys import index_keys
-from kvguard.policy.parsing import parse_toml, read_tables
+from kvguard.policy.lookalikes import Lookalikes
+from kvguard.policy.parsing import parse, parse_toml, read_tables
 from kvguard.policy.reading import (
     blame,
     check_size,
@@ -36,6 +37,8 @@ from kvguard.policy.values import compose
 _SCRATCH = re.compile(r"\.kvguard-[a-z0-9_]{8}")
 _REMOVED = secrets.token_hex(16)
 _UNEDITABLE = "this change cannot be made safely in the way the file is laid out; make it by hand"
+
+T = TypeVar("T")
 
 
 def read_document(path: Path) -> Document:
@@ -126,30 +129,58 @@ class Draft:
         return 0, len(self.text)
 
 
-@contextlib.contextmanager
-def editing(path: Path, despite_mistakes: bool = False) -> Iterator[Draft]:
-    """Keeps the file's encoding, line ends, mode and owner, and writes through a symlink.
+def edit(
+    path: Path,
+    change: Callable[[Draft], T],
+    *,
+    tenant: str | None = None,
+    digest_start: str | None = None,
+    despite_mistakes: bool = False,
+) -> tuple[T, str | None]:
+    """Returns what `change` returns, and the mistakes that keep the edited file from loading.
 
-    An edit that only tightens may be made `despite_mistakes`, since a server takes it from such a file too.
+    Keeps the file's encoding, line ends, mode and owner, and writes through a symlink. An edit that only
+    tightens may be made `despite_mistakes`, since a server takes it from such a file too.
+
+    `change` may first be given an excerpt, and then the whole file. So it must change only the draft, and
+    depend on no tenant but `tenant` and the holders of the keys with this `digest_start`.
     """
     with blame(path), _locked(path) as target, collector_paused():
         before = read_bytes(target)
         text = decode(before)
-        try:
-            draft = Draft(text.replace("\r\n", "\n"))
-        except ValueError as error:
-            raise ValueError(f"{error}\nnothing was changed; mend that, or make the change by hand") from None
-        try:
-            yield draft
-        except TOMLKitError:
-            raise ValueError(_UNEDITABLE) from None
-        draft.verify(despite_mistakes)
-        line_end = "\r\n" if 2 * text.count("\r\n") > text.count("\n") else "\n"
+        line_end = "\r\n" if "\r" in text and 2 * text.count("\r\n") > text.count("\n") else "\n"
+        text = text.replace("\r\n", "\n")
+        edited = _edit_excerpt(Lookalikes.find(text, tenant, digest_start), change)
+        result, text, mistakes = edited or _edit_text(text, change, despite_mistakes)
         mark, encoding = encoding_of(before)
-        after = mark + draft.text.replace("\n", line_end).encode(encoding)
+        after = mark + text.replace("\n", line_end).encode(encoding)
         check_size(after)
         if after != before:
             _replace(target, after)
+    return result, mistakes
+
+
+def _edit_text(text: str, change: Callable[[Draft], T], despite_mistakes: bool) -> tuple[T, str, str | None]:
+    try:
+        draft = Draft(text)
+    except ValueError as error:
+        raise ValueError(f"{error}\nnothing was changed; mend that, or make the change by hand") from None
+    try:
+        result = change(draft)
+    except TOMLKitError:
+        raise ValueError(_UNEDITABLE) from None
+    draft.verify(despite_mistakes)
+    return result, draft.text, draft.mistakes
+
+
+def _edit_excerpt(aside: Lookalikes | None, change: Callable[[Draft], T]) -> tuple[T, str, None] | None:
+    """None unless the file is valid before and after the change, so every error is the whole file's."""
+    with contextlib.suppress(ValueError):
+        if aside is not None and aside.fit(_validate(parse_toml(aside.excerpt))):
+            result, excerpt, _ = _edit_text(aside.excerpt, change, despite_mistakes=False)
+            if aside.fit(parse(excerpt)) and (text := aside.put_back(excerpt)) is not None:
+                return result, text, None
+    return None
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tomlkit
 from tomlkit.items import Array
 
-from kvguard.policy.draft import Draft, editing
+from kvguard.policy.draft import Draft, edit
 from kvguard.policy.files import generate_id
 from kvguard.policy.keys import Caller, generate_key, key_digest, key_path
 from kvguard.policy.salvage import digests_in
@@ -25,7 +25,8 @@ def add_tenant(path: Path, name: str, settings: dict[str, Any]) -> str:
     says otherwise, a tenant is external where only a gateway names unlisted ones and may name this one too.
     """
     key = generate_key()
-    with editing(path) as draft:
+
+    def change(draft: Draft, name: str = name) -> None:
         name = read_name(name)
         if name in draft.document.tenants:
             raise SettingError(("tenants", name), "already exists")
@@ -35,12 +36,15 @@ def add_tenant(path: Path, name: str, settings: dict[str, Any]) -> str:
         _add_group(draft, settings)
         # The keys are required and come last, so a copy that is cut short inside the table does not load.
         draft.add_table(("tenants", name), {**identity, **settings, "keys": [key_digest(key)]})
+
+    edit(path, change, tenant=name)
     return key
 
 
 def set_tenant(path: Path, name: str, settings: dict[str, Any], unset: Collection[str] = ()) -> TenantTable:
     """Writes `settings` and deletes `unset`. Lists an unlisted tenant. Returns the table as it was before."""
-    with editing(path) as draft:
+
+    def change(draft: Draft, name: str = name, settings: dict[str, Any] = settings) -> TenantTable:
         document = draft.document
         name = _listed_if_need_be(draft, name)
         before = document.tenants.get(name) or TenantTable(keys=[], external=True)
@@ -67,7 +71,9 @@ def set_tenant(path: Path, name: str, settings: dict[str, Any], unset: Collectio
         draft.change(("tenants", name), write)
         # A server would take a line that is gone for one that is yet to be written.
         draft.marks_end |= bool(unset) or "group" in settings
-    return before
+        return before
+
+    return edit(path, change, tenant=name)[0]
 
 
 def set_suspended(path: Path, name: str, suspended: bool) -> str | None:
@@ -75,16 +81,19 @@ def set_suspended(path: Path, name: str, suspended: bool) -> str | None:
 
     To be suspended, an unlisted tenant is listed.
     """
-    with editing(path, despite_mistakes=suspended) as draft:
+
+    def change(draft: Draft, name: str = name) -> None:
         name = _listed_if_need_be(draft, name) if suspended else _listed(_tenant_tables(draft), name)
         if _tenant_tables(draft)[name].get("suspended") is not suspended:
             draft.change(("tenants", name), lambda table: table.update(suspended=suspended))
-    return draft.mistakes
+
+    return edit(path, change, tenant=name, despite_mistakes=suspended)[1]
 
 
 def remove_tenant(path: Path, name: str, bar: bool = False) -> str | None:
     """Returns the tenant's group, if any. With `bar`, a table with only a suspension takes its place."""
-    with editing(path) as draft:
+
+    def change(draft: Draft, name: str = name) -> str | None:
         document = draft.document
         name = _listed_if_need_be(draft, name) if bar else _listed(document.tenants, name)
         group = document.tenants[name].group if name in document.tenants else None
@@ -94,7 +103,9 @@ def remove_tenant(path: Path, name: str, bar: bool = False) -> str | None:
         draft.remove_table(("tenants", name))
         if bar:
             draft.add_table(("tenants", name), {"external": True, "suspended": True, "keys": []})
-    return group
+        return group
+
+    return edit(path, change, tenant=name)[0]
 
 
 def _add_group(draft: Draft, settings: dict[str, Any]) -> None:
@@ -129,7 +140,8 @@ def _listed_if_need_be(draft: Draft, name: str) -> str:
 def add_key(path: Path, caller: Caller, expires: float | None = None) -> str:
     """Returns the new key. The caller's other keys stay valid."""
     key = generate_key()
-    with editing(path) as draft:
+
+    def change(draft: Draft, caller: Caller = caller) -> None:
         if caller.tenant is not None:
             caller = Caller("tenant", _listed(draft.document.tenants, caller.tenant))
         if caller.role == "gateway" and "gateway" not in draft.document.model_fields_set:
@@ -142,6 +154,8 @@ def add_key(path: Path, caller: Caller, expires: float | None = None) -> str:
             _put(table[setting], len(table[setting]), key_digest(key), expires)
 
         draft.change(tuple(place), append)
+
+    edit(path, change, tenant=caller.tenant)
     return key
 
 
@@ -152,14 +166,17 @@ def revoke_key(path: Path, digest_start: str, at: float | None = None) -> Caller
 
 def revoke(path: Path, digest_start: str, at: float | None) -> tuple[Caller, str | None]:
     """As `revoke_key`. It is written even if the file has other mistakes, and those are returned too."""
-    with editing(path, despite_mistakes=True) as draft:
+
+    def change(draft: Draft) -> Caller:
         entries = _find_key(draft, digest_start)
         for entry in reversed(entries):
             _revoke_entry(draft, entry, at)
         # A server would take a digest in a misspelt list for a key that is meant to stay.
         if at is None and entries[0].digest in digests_in(str(draft.tables)):
             raise ValueError("nothing was revoked: the key also stands outside a list; remove it by hand")
-    return entries[0].caller, draft.mistakes
+        return entries[0].caller
+
+    return edit(path, change, digest_start=digest_start, despite_mistakes=True)
 
 
 class _Entry(NamedTuple):

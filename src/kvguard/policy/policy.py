@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -45,6 +45,8 @@ class Policy:
     anonymous_tenant: str | None = field(repr=False)
     usage_log: Path | None = field(repr=False)
     tools_files: tuple[Path, ...] = field(repr=False)
+    is_tightened: bool = field(default=False, repr=False)
+    """Whether a refused file has restricted it, so that it is no longer what `content` says."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -68,7 +70,7 @@ class Policy:
             prefixes = read_prefixes(document.public_prefixes, path.parent)
             return cls(
                 path=path,
-                fingerprint=fingerprint(content + "".join(p.tools or "" for p in prefixes).encode()),
+                fingerprint=fingerprint_of(content, prefixes),
                 content=content,
                 secret_path=secret_path,
                 event_log=path.parent / document.event_log if document.event_log else None,
@@ -181,11 +183,19 @@ def load_without_secret(path: Path) -> Policy:
     """For looking at a policy's settings only: a random secret stands in for the real one."""
     with blame(path):
         content = read_bytes(path)
+    return read_without_secret(content, path)
+
+
+def read_without_secret(content: bytes, path: Path) -> Policy:
     return Policy._read(content, path.absolute(), lambda _: os.urandom(MIN_SECRET_BYTES))
 
 
 def fingerprint(content: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(content)
+
+
+def fingerprint_of(content: bytes, prefixes: Iterable[PublicPrefix]) -> str:
+    return fingerprint(content + "".join(prefix.tools or "" for prefix in prefixes).encode())
 
 
 def _client_field(name: str, value: object) -> bytes:

@@ -16,6 +16,7 @@ from kvguard.policy.values import SettingError
 SECRET_VARIABLE = "KVGUARD_SECRET"
 MAX_FILE_BYTES = 32 * 2**20
 
+_MANY_OBJECTS = 50_000
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF16_LE: "utf-16-le",
@@ -51,6 +52,20 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def kept_from_collector() -> Iterator[None]:
+    """For making what may be a great many lasting objects, with no cycle among them, in a running server.
+
+    A collection that walks them would stall every thread. So they are frozen, as SGLang freezes all that it
+    has after its warm-up. Their reference counts still free them. Cycles that exist at that moment are never
+    freed, so it is not done for a few objects, or after an error, which may recur at every poll.
+    """
+    with collector_paused():
+        yield
+        if gc.get_count()[0] > _MANY_OBJECTS:
+            gc.freeze()
+
+
 def read_bytes(path: Path) -> bytes:
     # Opening a pipe would block, and a reload could not read it again.
     if not stat.S_ISREG(path.stat().st_mode):
@@ -83,7 +98,8 @@ def decode(content: bytes) -> str:
 def decode_loosely(content: bytes) -> str:
     """Whatever can be read, with plain line ends. A crash can leave zeros in place of a file's end."""
     mark, encoding = encoding_of(content)
-    return re.sub("\r\n?", "\n", content[len(mark) :].decode(encoding, "ignore").replace("\0", ""))
+    text = content[len(mark) :].decode(encoding, "ignore").replace("\0", "")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def read_secret(secret_path: Path | None) -> bytes:

@@ -1,17 +1,22 @@
 """Tenants and shares, with defaults, plans and groups applied."""
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self, TypeVar
 
 from kvguard.errors import IdentityError, PlanError
+from kvguard.policy import schema
 from kvguard.policy.namespace import Scope
 from kvguard.policy.schema import CacheTable, DefaultsTable, Document, GroupTable, Table, TenantTable
 from kvguard.policy.values import MAX_NAME_LENGTH, SettingError, compose, fold, read_name, setting_path
 
 DEFAULT_WEIGHT = 1.0
 DEFAULT_MAX_SESSIONS = 1000
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 Place = tuple[str, ...]
 """A table's path in the file, such as ("tenants", "acme")."""
@@ -92,7 +97,7 @@ class Roster:
         }
         """What each table spells out, apart from its keys."""
         self.defaults = document.defaults
-        self._folded_names = frozenset(map(fold, (*document.tenants, *document.groups)))
+        self._folded_names = dict.fromkeys(map(fold, (*document.tenants, *document.groups)))
         self._unlisted_epoch = document.gateway.epoch
         self.stranger = _checked(_overlay(_BUILT_IN, self.written["defaults",]), ("defaults",))
         """The settings of every unlisted tenant without a plan. `find` adds the name, identity and share."""
@@ -108,7 +113,7 @@ class Roster:
             self.written["plans", name] = _written(plan)
             self.plans[name] = _overlay(self.stranger, self.written["plans", name], plan=name)
         _check_ids("groups", document.groups)
-        _check_ids("tenants", document.tenants)
+        self._ids = _check_ids("tenants", document.tenants)
         for name, group in document.groups.items():
             self.written["groups", name] = _written(group)
             share = self.group_shares[name] = share_name("group", group.epoch, group.id or name)
@@ -150,6 +155,44 @@ class Roster:
         """What a valid name stands for while no table lists it."""
         share = share_name("unlisted", self._unlisted_epoch, name)
         return dataclasses.replace(self.stranger, name=name, identity=f"unlisted/{name}", share=share)
+
+    def in_changed_groups(self, other: Self) -> set[str]:
+        """The members of each group to which `other` gives another share or other settings."""
+        return {
+            name
+            for group, share in self.group_shares.items()
+            if other.group_shares.get(group) != share or other.shares[share] != self.shares[share]
+            for name in self.members[share]
+        }
+
+    def with_part_replaced(self, before: Self, after: Self, is_other: Iterable[bool]) -> Self | None:
+        """The roster of a file in which the excerpt `before` became `after`, and the other tenants stayed.
+
+        None if those inherit something that changed, or clash with `after`. `before` must hold all who are
+        `in_changed_groups`. `is_other` says for each tenant of the file, in order, whether `after` lacks it.
+        """
+        if (
+            (after.stranger, after._unlisted_epoch) != (self.stranger, self._unlisted_epoch)
+            or any(after.plans.get(name) != plan for name, plan in self.plans.items())
+            or any(name in self._folded_names for name in after._folded_names.keys() - before._folded_names)
+            or any(id in self._ids for id in after._ids.keys() - before._ids)
+            or len(self.tenants) - len(before.tenants) + len(after.tenants) > schema.MAX_TENANTS
+        ):
+            return None
+        roster = copy.copy(after)
+        for index in ("shares", "members", "written", "_own", "_folded_names", "_ids"):
+            # An entry that stays keeps its place, so that the schedulers' settings compare equal.
+            entries = without(getattr(self, index), getattr(before, index).keys() - getattr(after, index))
+            entries.update(getattr(after, index))
+            setattr(roster, index, entries)
+        others, read = iter(without(self.tenants, before.tenants).items()), iter(after.tenants.items())
+        roster.tenants = dict(next(others if other else read) for other in is_other)
+        if after.group_shares:
+            roster.members.update({share: [] for share in after.group_shares.values()})
+            for name, tenant in roster.tenants.items():
+                if tenant.group is not None:
+                    roster.members[tenant.share].append(name)
+        return roster
 
     def _find(self, name: str) -> Tenant:
         if not isinstance(name, str):
@@ -227,6 +270,14 @@ def admits_unlisted(document: Document) -> bool:
     return document.gateway.unlisted_tenants != "refuse" or document.jwt is not None
 
 
+def without(entries: dict[K, V], keys: Iterable[K]) -> dict[K, V]:
+    """A copy. Quick where few keys go."""
+    entries = entries.copy()
+    for key in keys:
+        del entries[key]
+    return entries
+
+
 def _written(table: Table | None) -> dict[str, Any]:
     if table is None:
         return {}
@@ -253,7 +304,8 @@ def _checked(tenant: Tenant, path: Place) -> Tenant:
     return tenant
 
 
-def _check_ids(section: str, tables: dict[str, GroupTable] | dict[str, TenantTable]) -> None:
+def _check_ids(section: str, tables: dict[str, GroupTable] | dict[str, TenantTable]) -> dict[str, str]:
+    """Returns the names by id."""
     names: dict[str, str] = {}
     for name, table in tables.items():
         if (first := names.setdefault(table.id or name, name)) != name:
@@ -261,3 +313,4 @@ def _check_ids(section: str, tables: dict[str, GroupTable] | dict[str, TenantTab
                 (section, name, "id"),
                 f"is also the id of {setting_path((section, first))}; only a group may share a cache",
             )
+    return names

@@ -86,7 +86,7 @@ class _Tightening:
             getattr(roster, part) == getattr(before, part) for part in _ROSTER_PARTS
         ):
             return policy
-        return dataclasses.replace(policy, roster=roster, **changes)
+        return dataclasses.replace(policy, roster=roster, is_tightened=True, **changes)
 
     def _narrow_table(self, place: Place, table: T) -> T:
         narrowed = {name: self._strictest(place, name, value) for name, value in table if name in STRICTER}

@@ -12,9 +12,13 @@ from kvguard.policy.cuts import is_plainly_cut, omissions
 from kvguard.policy.departures import Departures
 from kvguard.policy.keyring import Keyring
 from kvguard.policy.policy import Policy, fingerprint
-from kvguard.policy.reading import blame, read_bytes, read_secret
+from kvguard.policy.reading import blame, kept_from_collector, read_bytes, read_secret
+from kvguard.policy.rereading import reread
 from kvguard.policy.tenants import split_share
 from kvguard.policy.tightening import tighten
+
+_TIMER_SLACK = 0.01
+"""An event loop's timer may fire a little early."""
 
 
 class _Stamp(NamedTuple):
@@ -51,13 +55,18 @@ class PolicyWatcher:
         self._offered: Policy | None = None
         self._judged: _Stamps | None = None
         self._seen: _Stamps | None = None
-        self._seen_at = 0.0
+        self._seen_at = self._settles_at = 0.0
         self._retry_at = math.inf
         self._last_failure: tuple[str, str] | None = None
 
     @property
     def tightened(self) -> bool:
         return self.policy is not self._whole
+
+    def pause(self, longest: float) -> float:
+        """Seconds until the next poll: `longest`, unless a changed file can be read sooner."""
+        left = self._settles_at - time.monotonic()
+        return left if 0 < left < longest else longest
 
     def poll(self) -> Policy | None:
         """The new policy, or None. Raises PolicyError once for each bad version, and sets `failing`.
@@ -79,7 +88,8 @@ class PolicyWatcher:
                 content = read_bytes(self._whole.path)
             if self._stamps() != stamps:
                 return None
-            policy = self._judge(content)
+            with kept_from_collector():
+                policy = self._judge(content)
         except PolicyError as error:
             # The cause may lie outside the file, so it is tried again. Retries take at most 5% of the time.
             self._judged, self._retry_at = stamps, started + 20 * (time.monotonic() - started)
@@ -109,7 +119,8 @@ class PolicyWatcher:
 
     def _put_in_force(self, policy: Policy) -> None:
         if policy is not self.policy:
-            self.departures.follow(self.policy, policy, self._whole)
+            with kept_from_collector():
+                self.departures.follow(self.policy, policy, self._whole)
             self.policy = policy
 
     def _stamps(self) -> _Stamps:
@@ -120,10 +131,11 @@ class PolicyWatcher:
         if stamps != self._seen:
             self._seen, self._seen_at = stamps, time.monotonic()
         # Unchanged stamps are proof enough, also if the file is missing or its file server's clock is ahead.
-        if time.monotonic() - self._seen_at >= self._settle:
-            return True
-        latest = max(stamp.changed_ns if stamp else 0 for stamp in stamps)
-        return stamps[0] is not None and time.time() - latest / 1e9 >= self._settle
+        quiet = time.monotonic() - self._seen_at
+        if stamps[0] is not None:
+            quiet = max(quiet, time.time() - max(stamp.changed_ns for stamp in stamps if stamp) / 1e9)
+        self._settles_at = time.monotonic() + self._settle - quiet + _TIMER_SLACK
+        return quiet >= self._settle
 
     def _judge(self, content: bytes) -> Policy:
         whole = self._whole
@@ -133,7 +145,7 @@ class PolicyWatcher:
                 return whole
             if is_plainly_cut(content, whole):
                 raise ValueError("looks half written: it is the start of the last version")
-        new = Policy.from_bytes(content, whole.path)
+        new = reread(whole, content)
         self._tools_files = new.tools_files
         with blame(whole.path):
             _check_secret(whole, new.keyring)
@@ -166,7 +178,15 @@ def _check_secret(old: Policy, keyring: Keyring) -> None:
 def _refusals(old: Policy, new: Policy, departures: Departures) -> Iterator[str]:
     if new.guard.model_dump(exclude={"on_violation"}) != old.guard.model_dump(exclude={"on_violation"}):
         yield "guard: a change needs a restart"
-    before = _epochs([*old.shares, *departures.returning_to(new)])
+    # A share that both have is at the same epoch in both.
+    before = _epochs(
+        [
+            *(share for share in old.roster.shares if share not in new.roster.shares),
+            *departures.returning_to(new),
+        ]
+    )
+    if not any(before.values()):
+        return
     for (kind, id), epoch in _epochs(new.shares).items():
         if epoch < before.get((kind, id), 0):
             yield f"epoch: fell from {before[kind, id]} to {epoch} for {kind} id {id}; it may only rise"

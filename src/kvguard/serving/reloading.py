@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeVar
 from kvguard.errors import PolicyError
 from kvguard.events import EventLog
 from kvguard.policy import Policy, PolicyWatcher
+from kvguard.serving.background import in_background
 from kvguard.serving.identity.hook import load_identity_hook
 from kvguard.serving.identity.key_sets import check_key_file, key_set_of
 from kvguard.serving.tenancy import Tenancy
@@ -73,7 +74,7 @@ class Reloader:
         # The schedulers read the file at their own start, and it may have changed since.
         self.spawn(self._tell_schedulers())
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(self.watcher.pause(POLL_SECONDS))
             try:
                 if (keys := key_set_of(self._tenancy.policy)) is not None:
                     keys.refresh()
@@ -88,7 +89,7 @@ class Reloader:
     async def poll(self) -> None:
         async with self._polling:
             try:
-                if (policy := await asyncio.to_thread(self.watcher.offer)) is not None:
+                if (policy := await in_background(self.watcher.offer)) is not None:
                     await self._consider(policy)
             except PolicyError as error:
                 self._offer = None
@@ -107,19 +108,16 @@ class Reloader:
 
     async def _consider(self, policy: Policy) -> None:
         """Until the schedulers consent, only what the file tightens applies, so there is nothing to undo."""
-        self._offer, present = None, self.watcher.policy.shares
-        reserves_more = any(
-            settings.reserved_tokens > (present[share].reserved_tokens if share in present else 0)
-            for share, settings in policy.shares.items()
-        )
-        _, reused = self.watcher.departures.reused_by(policy)
+        self._offer = None
+        reserves_more = await in_background(_reserves_more, self.watcher.policy, policy)
+        _, reused = await in_background(self.watcher.departures.reused_by, policy)
         if not (reserves_more or reused or _needs_a_model(self.watcher.policy, policy)):
             await self._accept(policy)
             return
         self._offer = _Offer(policy, self.spawn(self._prepare(policy, reused)))
         await asyncio.wait([self._offer.consent], timeout=SCHEDULER_SECONDS)
         if not self._offer.consent.done():
-            await asyncio.to_thread(self.watcher.take_tightenings, policy.content)
+            await in_background(self.watcher.take_tightenings, policy.content)
             await self._enforce()
 
     async def _prepare(self, policy: Policy, reused: set[str]) -> None:
@@ -139,16 +137,16 @@ class Reloader:
         if (error := offer.consent.exception()) is None:
             await self._accept(offer.policy)
             return
-        await asyncio.to_thread(self.watcher.refuse, offer.policy)
+        await in_background(self.watcher.refuse, offer.policy)
         if not isinstance(error, PolicyError):
             error = PolicyError(f"asking the schedulers failed: {type(error).__name__}")
         await self._enforce(error)
 
     async def _accept(self, policy: Policy) -> None:
         tenancy = self._tenancy
-        newcomers, _ = self.watcher.departures.reused_by(policy)
+        newcomers, _ = await in_background(self.watcher.departures.reused_by, policy)
         tenancy.erase(newcomers)
-        await asyncio.to_thread(self.watcher.accept, policy)
+        await in_background(self.watcher.accept, policy)
         if self._vetted[0] is policy:
             _, self._hook, tenancy.usage.events = self._vetted
         self.error = None
@@ -197,6 +195,15 @@ class Reloader:
         logger.error(
             "kvguard: the changed policy is not in force, apart from what it tightens: %s", self.error
         )
+
+
+def _reserves_more(old: Policy, new: Policy) -> bool:
+    present = old.shares
+    return any(
+        settings.reserved_tokens > (present[share].reserved_tokens if share in present else 0)
+        for share, settings in new.shares.items()
+        if settings.reserved_tokens
+    )
 
 
 def _needs_a_model(old: Policy, new: Policy) -> bool:

@@ -34,15 +34,15 @@ async def status(tokenizer_manager: Any) -> list[dict[str, Any]]:
     return await _ask(tokenizer_manager, command="status")
 
 
-async def reload(tokenizer_manager: Any, policy: Policy, trial: bool = False) -> None:
-    """Hand over all that the schedulers enforce, or raise PolicyError. A `trial` changes nothing."""
-    settings = await asyncio.to_thread(_settings_of, policy)  # there may be 100,000 shares
+async def reload(tokenizer_manager: Any, settings: dict[str, Any], trial: bool = False) -> None:
+    """Hand over what `settings_of` gave, or raise PolicyError. A `trial` changes nothing."""
     for reply in await _ask(tokenizer_manager, command="reload", trial=trial, **settings):
         if "refused" in reply:
             raise PolicyError(reply["refused"])
 
 
-def _settings_of(policy: Policy) -> dict[str, Any]:
+def settings_of(policy: Policy) -> dict[str, Any]:
+    """All that the schedulers enforce, as plain data."""
     alike: dict[CacheSettings, list[str]] = {}
     for share, settings in policy.shares.items():
         alike.setdefault(settings, []).append(share)

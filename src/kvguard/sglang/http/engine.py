@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sglang.srt.environ import envs
 from sglang.srt.managers.io_struct import CloseSessionReqInput
 from sglang.version import __version__
 
 from kvguard.policy import Policy
+from kvguard.serving.background import in_background
 from kvguard.serving.engine import Replies
 from kvguard.serving.identity.context import acting_for
 from kvguard.sglang import control
@@ -21,6 +22,8 @@ T = TypeVar("T")
 class SglangSchedulers:
     def __init__(self, manager: TokenizerManager) -> None:
         self._manager = manager
+        self._handed_over: dict[str, Any] | None = None
+        """What every replica has taken from this process, unless that is in doubt."""
 
     def abort(self, rid: str) -> None:
         if (state := self._manager.rid_to_state.get(rid)) is not None and state.dispatched:
@@ -35,10 +38,15 @@ class SglangSchedulers:
         return await control.status(self._manager)
 
     async def reload(self, policy: Policy) -> None:
-        await control.reload(self._manager, policy)
+        """A change of keys, for one, is nothing to the schedulers, and 100,000 shares would stall them."""
+        settings = await in_background(control.settings_of, policy)
+        if settings != self._handed_over:
+            self._handed_over = None
+            await control.reload(self._manager, settings)
+            self._handed_over = settings
 
     async def try_out(self, policy: Policy) -> None:
-        await control.reload(self._manager, policy, trial=True)
+        await control.reload(self._manager, await in_background(control.settings_of, policy), trial=True)
 
     async def purge(self, shares: Sequence[str]) -> Replies:
         return await control.purge(self._manager, shares)
