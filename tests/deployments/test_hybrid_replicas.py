@@ -15,7 +15,7 @@ WHOLE = {"twice": 0, "lost": 0, "residue": 0}
 TRITON = ("--attention-backend", "triton", "--triton-attention-num-kv-splits", "1")
 PLAIN = ("--dtype", "float16", "--skip-server-warmup")
 REPLICAS = (
-    *("--tp-size", "2", "--dp-size", "2", "--enable-dp-attention", "--max-total-tokens", "256"),
+    *("--tp-size", "2", "--attn-dp-size", "2", "--max-total-tokens", "256"),
     *("--max-running-requests", "4", "--chunked-prefill-size", "256"),
 )
 DRAFTS = "--speculative-eagle-topk 1 --speculative-num-steps 1 --speculative-num-draft-tokens 2"

@@ -41,8 +41,8 @@ Any other model gets namespaces only. So do encoder-decoder models, and KV types
 that kvguard does not know, such as DeepSeek V4.1's, is not scrubbed either, and no test has run
 one. The log and `given_up` in the status say what is given up.
 
-Fused attention needs a plain MHA or MLA pool. Hybrids cannot have `check_bytes`, and have HiCache only without storage,
-speculation, disaggregation or attention data parallelism. Whether a hybrid's
+Fused attention needs a plain MHA or MLA pool. Hybrids cannot have `check_bytes`, and have HiCache only
+without storage, speculation, disaggregation or attention data parallelism. Whether a hybrid's
 [second pool has room](how-it-works.md#eviction) for reservations and public prefixes shows only at the start.
 
 ## Models against features
