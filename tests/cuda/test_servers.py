@@ -126,8 +126,16 @@ def place_of(entry):
     return (entry.site.module, entry.site.line) if type(entry) in (Wait, Lend) else None
 
 
-# The wait in `versions` is SGLang's own: kvguard takes the place of an event, and still waits for it.
-@pytest.mark.parametrize("name", [name for name in WAITS if not name.startswith("kvguard.sglang.versions:")])
+UNRECORDED = (
+    "kvguard.sglang.cpu.",  # where they are replaced, since a CPU has no streams
+    # These wait for an event of SGLang's own.
+    "kvguard.sglang.versions:",
+    "kvguard.sglang.features.disaggregation.nixl:",
+    "kvguard.sglang.features.states.pool:",  # only in a pipeline, which this device has not run
+)
+
+
+@pytest.mark.parametrize("name", [name for name in WAITS if not name.startswith(UNRECORDED)])
 def test_without_any_one_of_kvguards_waits_there_is_a_race(recordings, name):
     """If this fails, the wait is needless, or no recording has the traffic that needs it."""
 
