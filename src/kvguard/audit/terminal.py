@@ -37,7 +37,7 @@ def print_report(report: Report, console: Console) -> None:
         table.add_row(Text(finding.check), Text(finding.verdict, _STYLES[finding.verdict]), evidence)
     console.print(table)
     if unserved:
-        console.print(Text(f"Not served, so not checked: {', '.join(unserved)}.", "dim"))
+        console.print(Text(f"Not served or not asked for, so not checked: {', '.join(unserved)}.", "dim"))
     for server in report.servers:
         console.print(Text(str(server), "dim"))
     run = f"{report.requests:,} requests in {report.seconds:.0f} s from {report.started}"
