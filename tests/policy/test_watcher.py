@@ -1,6 +1,7 @@
 import gc
 import os
 import time
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -159,3 +160,41 @@ def test_only_a_mass_departure_is_kept_from_the_collector(watch, write, monkeypa
     gc.collect(0)
     assert not watcher.poll().tenants
     assert len(calls) == freezes
+
+
+def test_cycles_that_are_frozen_with_a_large_policy_do_not_pile_up(watch, write, monkeypatch):
+    class Request:
+        def __init__(self):
+            self.cycle = self
+
+    watcher, requests = watch(TENANT), weakref.WeakSet()
+    monkeypatch.setattr(reading, "_MANY_OBJECTS", -1)
+    try:
+        for weight in range(1, 41):
+            requests.add(in_flight := Request())
+            write(f"{TENANT}weight = {weight}\n")
+            assert watcher.poll().tenant("a").weight == weight
+            del in_flight
+        gc.collect()
+        assert len(requests) <= 20
+    finally:
+        gc.unfreeze()
+
+
+def test_a_pause_that_starts_as_another_ends_leaves_the_collector_running(monkeypatch):
+    other, is_enabled = reading.collector_paused(), gc.isenabled
+
+    def other_thread_finishes():
+        answer = is_enabled()
+        other.__exit__(None, None, None)
+        return answer
+
+    other.__enter__()
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(gc, "isenabled", other_thread_finishes)
+            with reading.collector_paused():
+                pass
+        assert gc.isenabled()
+    finally:
+        gc.enable()

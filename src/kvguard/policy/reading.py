@@ -2,6 +2,7 @@
 
 import codecs
 import gc
+import itertools
 import os
 import re
 import stat
@@ -17,12 +18,15 @@ SECRET_VARIABLE = "KVGUARD_SECRET"
 MAX_FILE_BYTES = 32 * 2**20
 
 _MANY_OBJECTS = 50_000
+_THAW_EVERY = 16
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _SECRET_LIKE = re.compile(r"kvg_[\w-]{16,}|[0-9A-Fa-f]{48,}")
+
+_freezes = itertools.count(1)
 
 
 def redact(text: str) -> str:
@@ -44,7 +48,9 @@ def blame(path: Path) -> Iterator[None]:
 def collector_paused() -> Iterator[None]:
     """A large policy is millions of objects and no cycle, which the collector would walk again and again."""
     running = gc.isenabled()
-    gc.disable()
+    # Only a caller that will end the pause may start it: another thread's pause can end at any moment.
+    if running:
+        gc.disable()
     try:
         yield
     finally:
@@ -57,12 +63,16 @@ def kept_from_collector() -> Iterator[None]:
     """For making what may be a great many lasting objects, with no cycle among them, in a running server.
 
     A collection that walks them would stall every thread. So they are frozen, as SGLang freezes all that it
-    has after its warm-up. Their reference counts still free them. Cycles that exist at that moment are never
-    freed, so it is not done for a few objects, or after an error, which may recur at every poll.
+    has after its warm-up. Their reference counts still free them. The cycles of requests are frozen with
+    them, and only a collection of everything frees those, so one freeze in `_THAW_EVERY` pays for that stall.
+    Nothing is frozen for a few objects, or after an error, which may recur at every poll.
     """
     with collector_paused():
         yield
         if gc.get_count()[0] > _MANY_OBJECTS:
+            if next(_freezes) % _THAW_EVERY == 0:
+                gc.unfreeze()
+                gc.collect()
             gc.freeze()
 
 
