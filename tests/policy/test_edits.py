@@ -1,11 +1,13 @@
 import codecs
 import os
 import re
+import struct
 import threading
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tomlkit
 
 from kvguard import Policy, PolicyError
 from kvguard.policy import Caller, edits, key_digest
@@ -207,3 +209,90 @@ def test_a_full_disk_loses_nothing_and_leaves_nothing(path, monkeypatch):
     with pytest.raises(PolicyError, match="No space left"):
         edits.remove_tenant(path, "a")
     assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
+
+
+FAR_APART = f"""admin_keys = ["{key_digest("admin")}"]
+[[public_prefixes]]
+name = "first"
+text = "x"
+
+[tenants.a]
+weight = 2
+
+# about g
+[groups.g]
+
+# about the second prefix
+[[public_prefixes]]
+name = "second"
+text = "y"
+
+# about a's first key
+[[tenants.a.keys]]
+digest = "{A}"  # beside a's first key
+
+# about a's second key
+[[tenants.a.keys]]
+digest = "{B}"
+# the end
+"""
+EXPIRY = "expires = 1970-01-01T00:16:40Z\n"
+
+
+@pytest.mark.parametrize(
+    ("edit", "old", "new"),
+    [
+        (lambda path: edits.revoke_key(path, A, at=1000), r"(beside a's first key\n)", rf"\1{EXPIRY}"),
+        (lambda path: edits.revoke_key(path, B), rf".*\n.*{B}.*\n", ""),
+        (lambda path: edits.revoke_key(path, key_digest("admin")), f'"{key_digest("admin")}"', ""),
+        (lambda path: edits.set_suspended(path, "a", True), r"(weight.*\n)", r"\1suspended = true\n"),
+        (lambda path: edits.remove_tenant(path, "a"), r"(\[+tenants|weight|digest).*\n", ""),
+    ],
+    ids=["expire", "revoke", "admin", "suspend", "remove"],
+)
+def test_an_edit_changes_only_its_own_lines_among_scattered_tables(write, edit, old, new):
+    path = write(FAR_APART)
+    expected = re.sub(old, new, path.read_text())
+    edit(path)
+    assert path.read_text().replace("\n\n", "\n") == expected.replace("\n\n", "\n")
+
+
+def test_a_new_setting_goes_above_the_next_tables_comment(path):
+    edits.set_suspended(path, "b", True)
+    assert "suspended = true\n\n# about the guard\n[guard]" in path.read_text()
+
+
+def test_a_key_table_can_follow_a_last_line_that_has_no_end(write):
+    path = write(f'[tenants.a]\n[[tenants.a.keys]]\ndigest = "{A}"  # beside it')
+    key = edits.add_key(path, Caller("tenant", "a"))
+    assert list(Policy.load(path).keys) == [A, key_digest(key)]
+
+
+@pytest.mark.parametrize("key", ["admin", "k5"])
+def test_a_revocation_lays_out_only_the_holders_table(write, monkeypatch, key):
+    tables = (f'# customer {n}\n[tenants."t{n}"]\nkeys = ["{key_digest(f"k{n}")}"]\n' for n in range(60))
+    path = write(f'admin_keys = ["{key_digest("admin")}"]\n' + "".join(tables))
+    parse, sizes = tomlkit.parse, []
+    monkeypatch.setattr(tomlkit, "parse", lambda text: sizes.append(len(text)) or parse(text))
+    edits.revoke_key(path, key_digest(key))
+    assert Policy.load(path).authenticate(key) is None
+    assert max(sizes) < 200
+
+
+def test_line_ends_that_a_server_refuses_are_refused_by_an_edit(path):
+    path.write_bytes(before := path.read_bytes().replace(b"\n", b"\r\r\n"))
+    with pytest.raises(PolicyError, match="not valid TOML"):
+        edits.add_tenant(path, "d", {})
+    assert path.read_bytes() == before
+
+
+def test_an_edit_keeps_the_access_control_list_by_which_a_server_reads_the_file(path):
+    # A version, then a tag, permissions and an id for the owner, the server, the group, the mask and others.
+    entries = [(1, 6, -1), (2, 4, 999), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    try:
+        os.setxattr(path, "system.posix_acl_access", acl)
+    except (AttributeError, OSError):
+        pytest.skip("no access control lists here")
+    edits.revoke_key(path, A)
+    assert os.getxattr(path, "system.posix_acl_access") == acl

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import stat
+import sys
 import tempfile
 import tomllib
 from collections.abc import Callable, Iterator
@@ -30,11 +31,14 @@ from kvguard.policy.reading import (
     read_bytes,
     redact,
 )
+from kvguard.policy.salvage import dotted_key
 from kvguard.policy.schema import Document
 from kvguard.policy.tenants import Roster
 from kvguard.policy.values import compose
 
 _SCRATCH = re.compile(r"\.kvguard-[a-z0-9_]{8}")
+_HEADER = re.compile(r"^[ \t]*\[", re.MULTILINE)
+_ACL = "system.posix_acl_access"
 _REMOVED = secrets.token_hex(16)
 _UNEDITABLE = "this change cannot be made safely in the way the file is laid out; make it by hand"
 
@@ -113,20 +117,33 @@ class Draft:
 
     @contextlib.contextmanager
     def _layout(self, path: tuple[str, ...]) -> Iterator[tomlkit.TOMLDocument]:
-        start, end = self._span(path)
-        layout = tomlkit.parse(self.text[start:end])
+        if not self.text.endswith("\n"):
+            self.text += "\n"
+        spans = self._spans(path)
+        layout = tomlkit.parse("".join(self.text[start:end] for start, end in spans))
         yield layout
-        kept = "\n".join(line for line in layout.as_string().split("\n") if _REMOVED not in line)
-        self.text = self.text[:start] + kept + self.text[end:]
+        # Each section returns to its place, and the last place also takes those that are new.
+        edited = layout.as_string()
+        places = [0, *(header.start() for header in _HEADER.finditer(edited, 1))]
+        for index, (start, end) in reversed(list(enumerate(spans))):
+            at = places[index] if index < len(places) else len(edited)
+            edited, section = edited[:at], edited[at:]
+            kept = "\n".join(line for line in section.split("\n") if _REMOVED not in line)
+            self.text = self.text[:start] + kept + self.text[end:]
 
-    def _span(self, path: tuple[str, ...]) -> tuple[int, int]:
-        """The part of the text to edit: one table if possible, since tomlkit is slow on a large file."""
-        start = self.text.find(f"\n{_header(path)}") + 1
-        end = self.text.find("\n[", start) + 1 or len(self.text)
+    def _spans(self, path: tuple[str, ...]) -> list[tuple[int, int]]:
+        """The parts of the text to edit: if possible, only the sections of the table and its sub-tables.
+
+        Given more, tomlkit takes minutes on a large file, moves scattered tables and drops their comments.
+        """
+        spans = [_section_at(self.text, start) for start in (_headers_of(self.text, path) if path else [0])]
         with contextlib.suppress(ValueError, StopIteration):
-            if start and _descend(tomllib.loads(self.text[start:end]), path) == _descend(self.tables, path):
-                return start, end
-        return 0, len(self.text)
+            found = _descend(tomllib.loads("".join(self.text[start:end] for start, end in spans)), path)
+            table = _descend(self.tables, path)
+            # At the top of the file only lists of keys are edited, and those may be written as [[tables]].
+            if (found == table) if path else all(name in found for name in table if name.endswith("_keys")):
+                return spans
+        return [(0, len(self.text))]
 
 
 def edit(
@@ -139,8 +156,8 @@ def edit(
 ) -> tuple[T, str | None]:
     """Returns what `change` returns, and the mistakes that keep the edited file from loading.
 
-    Keeps the file's encoding, line ends, mode and owner, and writes through a symlink. An edit that only
-    tightens may be made `despite_mistakes`, since a server takes it from such a file too.
+    Keeps the file's encoding, line ends, permissions and owner, and writes through a symlink. An edit that
+    only tightens may be made `despite_mistakes`, since a server takes it from such a file too.
 
     `change` may first be given an excerpt, and then the whole file. So it must change only the draft, and
     depend on no tenant but `tenant` and the holders of the keys with this `digest_start`.
@@ -149,7 +166,9 @@ def edit(
         before = read_bytes(target)
         text = decode(before)
         line_end = "\r\n" if "\r" in text and 2 * text.count("\r\n") > text.count("\n") else "\n"
-        text = text.replace("\r\n", "\n")
+        # A doubled carriage return is a mistake to a server, and must not turn into a valid line end here.
+        if "\r\r\n" not in text:
+            text = text.replace("\r\n", "\n")
         edited = _edit_excerpt(Lookalikes.find(text, tenant, digest_start), change)
         result, text, mistakes = edited or _edit_text(text, change, despite_mistakes)
         mark, encoding = encoding_of(before)
@@ -218,6 +237,10 @@ def _write_beside(target: Path, content: bytes) -> None:
         with open(descriptor, "wb") as file:
             file.write(content)
             file.flush()
+            # A server may read the file by its access control list. Most files have none.
+            if sys.platform == "linux":
+                with contextlib.suppress(OSError):
+                    os.setxattr(descriptor, _ACL, os.getxattr(target, _ACL))
             # Only root may give a file away, but a member of its group may keep the group.
             with contextlib.suppress(PermissionError):
                 os.fchown(descriptor, -1, status.st_gid)
@@ -227,6 +250,22 @@ def _write_beside(target: Path, content: bytes) -> None:
         os.replace(scratch, target)
     finally:
         Path(scratch).unlink(missing_ok=True)
+
+
+def _headers_of(text: str, path: tuple[str, ...]) -> Iterator[int]:
+    """The offsets of the lines that look like a header of this table or of one below it."""
+    for line in re.finditer(rf"\n([ \t]*\[.*?(?<![\w-]){re.escape(path[-1])}(?![\w-]).*)", text):
+        if (dotted_key(line[1]) or ())[: len(path)] == path:
+            yield line.start(1)
+
+
+def _section_at(text: str, start: int) -> tuple[int, int]:
+    """Up to the next header, less the blank lines and comments above that, which are the next table's."""
+    following = _HEADER.search(text, start + 1)
+    lines = text[start : following.start() if following else None].split("\n")[:-1]
+    while lines and lines[-1].lstrip()[:1] in ("", "#"):
+        lines.pop()
+    return start, start + sum(len(line) + 1 for line in lines)
 
 
 def _hollow(parent: Any, entry: str | int) -> None:

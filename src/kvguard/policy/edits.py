@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tomlkit
-from tomlkit.items import Array
+from tomlkit.items import Array, Table
 
 from kvguard.policy.draft import Draft, edit
 from kvguard.policy.files import generate_id
@@ -242,13 +242,18 @@ def _find_key(draft: Draft, digest_start: str) -> list[_Entry]:
 
 
 def _put(keys: Any, index: int, digest: str, expires: float | None) -> None:
+    settings: dict[str, Any] = {"digest": digest}
+    if expires is not None:
+        settings["expires"] = datetime.fromtimestamp(int(expires), UTC)
+    # A key that is written as a [[table]] is changed in place, which keeps its comments.
+    if index < len(keys) and isinstance(keys[index], Table) and keys[index].keys() <= settings.keys():
+        keys[index].update(settings)
+        return
     entry: Any = digest
     # A list that is written as [[tables]] can take only tables.
     if expires is not None or (keys and all(isinstance(key, dict) for key in keys)):
         entry = tomlkit.inline_table() if isinstance(keys, Array) else {}
-        entry["digest"] = digest
-    if expires is not None:
-        entry["expires"] = datetime.fromtimestamp(int(expires), UTC)
+        entry.update(settings)
     if index == len(keys):
         keys.append(entry)
     else:
