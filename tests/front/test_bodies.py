@@ -1,6 +1,7 @@
 import asyncio
 import json
 import threading
+from array import array
 
 import pytest
 import zstandard
@@ -15,6 +16,7 @@ from kvguard.serving.bounds.prompts import PromptError, PromptLimit
 from kvguard.serving.fairness import large_requests
 from kvguard.serving.refusals import Refusal
 from kvguard.serving.routes import ROUTES
+from kvguard.sglang.http.ranges import check_token_ids
 from kvguard.testing import tiny_model
 from kvguard.testing.server import bearer, greedy
 
@@ -85,6 +87,35 @@ def test_a_shape_is_counted_alike_wherever_the_body_is_cut(value, size):
     for start in range(0, len(content), size):
         shape.feed(content[start : start + size])
     assert shape.parts == parts(value)
+
+
+@pytest.mark.parametrize("size", [1, 100, 10**6])
+def test_the_limit_on_depth_is_exact_wherever_the_body_is_cut(size):
+    def feed(depth):
+        shape, content = JsonShape(0), b"[" * depth + b"]" * depth
+        for start in range(0, len(content), size):
+            shape.feed(content[start : start + size])
+
+    feed(json_shape.MAX_DEPTH)
+    with pytest.raises(ShapeError, match="nested"):
+        feed(json_shape.MAX_DEPTH + 1)
+
+
+@pytest.mark.parametrize("length", [1, 1000])
+@pytest.mark.parametrize("wrong", [-1, 500, 2**63, 2**64, 1.0, "1", None, [1]])
+def test_one_wrong_token_id_is_found_in_a_short_or_a_long_prompt(length, wrong):
+    right = [499] * length
+    for ids in (right, [right, right], array("q", right)):
+        check_token_ids(ids, 500)
+    for ids in ([*right, wrong], [right, [*right, wrong]], array("q", [*right, -1])):
+        with pytest.raises(Refusal, match="below 500"):
+            check_token_ids(ids, 500)
+
+
+def test_a_text_among_token_ids_counts_at_its_length():
+    assert PromptLimit(100).check({"prompt": [1, 2, 3]}, ()) == 12
+    with pytest.raises(PromptError, match="context length"):
+        PromptLimit(100).check({"prompt": [1, 2, "a" * 10_000]}, ())
 
 
 def test_a_million_tokens_pass_only_where_the_model_takes_them():

@@ -7,16 +7,15 @@ from collections.abc import AsyncIterator
 
 import orjson
 import zstandard
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope
 
 from kvguard.serving.bounds.json_shape import JsonShape, ShapeError
 from kvguard.serving.refusals import Refusal
 
-COMPRESSED = "x-body-compressed"
+COMPRESSED = b"x-body-compressed"
 
 _SLICE = 2**17
 """A body is read in slices of this many bytes, and the event loop gets a turn after each."""
@@ -70,13 +69,13 @@ class Body:
         return {"type": "http.request", "body": chunk, "more_body": not self._played}
 
     async def _read(self, shape: JsonShape | None, decompress: bool) -> None:
-        headers = Headers(scope=self.scope)
-        if int(headers.get("content-length", 0)) > self._limit:
+        headers = dict(reversed(self.scope["headers"]))  # the first of each name, as SGLang reads them
+        if int(headers.get(b"content-length", 0)) > self._limit:
             raise self._too_large()
         source = self._arriving()
         if decompress and COMPRESSED in headers:
-            if headers[COMPRESSED] != "zstd":
-                raise Refusal("bad_header", f"{COMPRESSED} must be zstd")
+            if headers[COMPRESSED] != b"zstd":
+                raise Refusal("bad_header", f"{COMPRESSED.decode()} must be zstd")
             source = _decompressed(source)
         async for chunk in source:
             self.size += len(chunk)
@@ -85,12 +84,16 @@ class Body:
             if shape is not None:
                 shape.feed(chunk)
             self._chunks.append(chunk)
-        self.scope = without_compression(self.scope)
+        if COMPRESSED in headers:
+            self.scope = without_compression(self.scope)
 
     async def _arriving(self) -> AsyncIterator[bytes]:
         """Yield slices of one size. Kept as the client cut it, a body of tiny chunks would waste memory."""
-        pending, received = bytearray(), 0
-        async for chunk in Request(self.scope, self._receive).stream():
+        pending, received, more = bytearray(), 0, True
+        while more:
+            if (message := await self._receive())["type"] == "http.disconnect":
+                raise ClientDisconnect
+            chunk, more = message.get("body", b""), message.get("more_body", False)
             received += len(chunk)
             if received > self._limit:
                 raise self._too_large()
@@ -107,7 +110,7 @@ class Body:
 
 def without_compression(scope: Scope) -> Scope:
     """Drop the header on which SGLang would decompress a body of any size, on any route."""
-    return {**scope, "headers": [pair for pair in scope["headers"] if pair[0] != COMPRESSED.encode()]}
+    return {**scope, "headers": [pair for pair in scope["headers"] if pair[0] != COMPRESSED]}
 
 
 async def _decompressed(source: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

@@ -27,7 +27,7 @@ class JsonShape:
         self._max_parts = max(MAX_PARTS, prompt_tokens // 2)
         self._quotes = self._containers = self._commas = 0
         self._open: list[int] = []
-        self._backslash = b""
+        self._backslash = self._unfollowed = b""
 
     @property
     def parts(self) -> int:
@@ -48,7 +48,11 @@ class JsonShape:
             raise ShapeError(f"the body has more than {self._max_parts:,} strings, arrays and objects")
         if self._commas + self._containers > self._max_values:
             raise ShapeError(f"the body has more than {self._max_values:,} values")
-        self._follow(outside)
+        # Most bodies have too few containers and commas to be too deep or too wide anywhere.
+        self._unfollowed += outside
+        if self._containers > MAX_DEPTH or self._commas >= self._max_items:
+            self._follow(self._unfollowed)
+            self._unfollowed = b""
 
     def _follow(self, structure: bytes) -> None:
         counts = self._open

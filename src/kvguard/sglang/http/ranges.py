@@ -11,6 +11,8 @@ from array import array
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from kvguard.serving.bounds.prompts import MAX_SEQUENCES
 from kvguard.serving.bounds.values import FLAG, Rule, choice, listed, mapping, number, optional, text, whole
 from kvguard.serving.refusals import Refusal
@@ -21,6 +23,8 @@ T = TypeVar("T")
 
 MAX_CUSTOM_PARAMS_BYTES = 65536
 
+_LONG = 256
+"""From so many token ids on, a call of NumPy pays."""
 _INT32 = 2**31 - 1
 _INT64 = 2**63 - 1
 # Logits are float32. They stay finite when biased by `_LARGEST`, or divided by `_LOWEST_PENALTY`, and
@@ -216,17 +220,19 @@ def check_token_ids(ids: Any, vocabulary: int) -> None:
     """For one prompt or a batch. An id beyond the vocabulary would stop the server, or pose as a marker."""
     try:
         prompts = [] if ids is None else ids if len(ids) and isinstance(ids[0], list) else [ids]
-        valid = all(not row or (min(row) >= 0 and max(row) < vocabulary) for row in map(_as_array, prompts))
+        valid = all(_highest(prompt) < vocabulary for prompt in prompts)
     except (KeyError, OverflowError, TypeError):
         valid = False
     if not valid:
         raise _refused(f"input_ids: token ids must be whole numbers, at least 0 and below {vocabulary}")
 
 
-def _as_array(prompt: Any) -> "array[int]":
+def _highest(prompt: Any) -> int:
+    """Raises OverflowError for a negative id, and TypeError for what is no whole number."""
     if isinstance(prompt, str | bytes | dict):
         raise TypeError
-    return prompt if isinstance(prompt, array) else array("q", prompt)
+    ids = array("Q", prompt)
+    return max(ids, default=0) if len(ids) < _LONG else int(np.frombuffer(ids, np.uint64).max())
 
 
 def _count_prompts(obj: RequestInput) -> int | None:
