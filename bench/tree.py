@@ -1,11 +1,13 @@
 """What match, insert and evict cost in kvguard's radix cache, beside stock's Python and Rust tree cores.
 
-python bench/tree.py
+python bench/tree.py [--conversations N]
 
 The same requests go to each cache in turn, with salts in the stock caches too. Page checks and scrubbing are
-off: they are device work, which bench/gpu.py times.
+off: they are device work, which bench/gpu.py times. A public prefix is a node of its own on every path.
+An unsalted stock cache that shares the same prefix shows what that node costs without kvguard.
 """
 
+import argparse
 import gc
 import random
 import statistics
@@ -18,10 +20,10 @@ from results import open_policy, plot, save, spread
 from kvguard import Policy
 from kvguard.testing.harness import Harness
 
-CONVERSATIONS = 10_000
 STEM, TURN = 384, 128
 ROUNDS, REQUESTS = 8, 100
 OPERATIONS = {"match": "match_prefix", "insert": "checkpoint", "evict": "evict_for_alloc"}
+STOCK = ("stock python", "stock rust")
 PUBLIC = list(range(1, 65))
 
 
@@ -35,16 +37,16 @@ def timed(function, samples: list[int]):
     return call
 
 
-def measure(policy: Policy, tenants: int) -> dict[str, dict[str, list[float]]]:
+def measure(policy: Policy, tenants: int, conversations: int) -> dict[str, dict[str, list[float]]]:
     """Return each cache's median microseconds for each operation, round by round."""
-    size = {"pool_tokens": CONVERSATIONS * STEM + 64, "page_size": 16, "context_len": STEM + TURN}
+    size = {"pool_tokens": conversations * STEM + 64, "page_size": 16, "context_len": STEM + TURN}
+    shared = size | {"pool_tokens": conversations * (STEM - len(PUBLIC)) + 128}
     harnesses = {
         "stock python": Harness(None, salted=True, **size),
         "stock rust": Harness(None, salted=True, stock_core="rust", **size),
+        "stock python, public prefix": Harness(None, **shared),
         "kvguard": Harness(policy, **size),
-        "kvguard, public prefix": Harness(
-            policy, public=[PUBLIC], **size | {"pool_tokens": CONVERSATIONS * (STEM - 64) + 128}
-        ),
+        "kvguard, public prefix": Harness(policy, public=[PUBLIC], **shared),
     }
     namespaces = [policy.namespace(f"tenant {number}") for number in range(tenants)]
 
@@ -55,7 +57,7 @@ def measure(policy: Policy, tenants: int) -> dict[str, dict[str, list[float]]]:
                 namespaces[conversation % tenants], head + [100 + conversation] * (STEM - len(head)) + turn
             )
 
-    for conversation in range(CONVERSATIONS):
+    for conversation in range(conversations):
         send(conversation, [])
     gc.collect()
     gc.freeze()
@@ -66,7 +68,7 @@ def measure(policy: Policy, tenants: int) -> dict[str, dict[str, list[float]]]:
     medians, rng = defaultdict(lambda: defaultdict(list)), random.Random(0)
     for _ in range(ROUNDS):
         for _ in range(REQUESTS):
-            send(rng.randrange(CONVERSATIONS), [rng.randrange(100)] * TURN)
+            send(rng.randrange(conversations), [rng.randrange(100)] * TURN)
         for name in harnesses:
             for operation, times in samples[name].items():
                 medians[name][operation].append(statistics.median(times) / 1000)
@@ -79,21 +81,26 @@ def ratios(ours: dict[str, list[float]], theirs: dict[str, list[float]]) -> dict
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--conversations", type=int, default=10_000, help="and as many tenants")
+    count = parser.parse_args().conversations
     with tempfile.TemporaryDirectory() as folder:
         policy = Policy.load(open_policy(folder, "[guard]\ncheck_pages = false\nscrub = false\n").path)
-        few, many = measure(policy, 10), measure(policy, 10_000)
-    to_python = {name: ratios(many[name], many["stock python"]) for name in many if "kvguard" in name}
+        few, many = measure(policy, 10, count), measure(policy, count, count)
+    to_python = {name: ratios(many[name], many["stock python"]) for name in many if name not in STOCK}
     save(
         "tree",
         {
-            "microseconds_at_10000_tenants": {
-                n: {o: spread(t) for o, t in ops.items()} for n, ops in many.items()
-            },
+            "conversations": count,
+            "microseconds": {n: {o: spread(t) for o, t in ops.items()} for n, ops in many.items()},
             "to_stock_python": to_python,
             "to_stock_python_at_10_tenants": ratios(few["kvguard"], few["stock python"]),
+            "public_to_stock_that_shares": ratios(
+                many["kvguard, public prefix"], many["stock python, public prefix"]
+            ),
             "to_stock_rust": ratios(many["kvguard"], many["stock rust"]),
-            "10000_tenants_to_10": ratios(many["kvguard"], few["kvguard"]),
-            "targets": {"to_stock_python": 1.1, "10000_tenants_to_10": 1.5},
+            "many_tenants_to_10": ratios(many["kvguard"], few["kvguard"]),
+            "targets": {"to_stock_python": 1.1, "match_with_public_prefix": 1.2, "many_tenants_to_10": 1.5},
         },
     )
     plot("tree", "time, as a multiple of stock's Python core", to_python, target=1.1)

@@ -119,7 +119,8 @@ class PageGuard:
         report = self.ledger.new_report(len(step.requests), sum(splits))
         spans = None if step.writes is None else self.ledger.spans(step.writes)
         snapshots = () if self.incidents.enforced else [pool.snapshot(step) for pool in self.pools]
-        for pool, out in zip(self.pools, report.split_with_sizes(splits, 1), strict=True):
+        parts = [report] if len(splits) == 1 else report.split_with_sizes(splits, 1)
+        for pool, out in zip(self.pools, parts, strict=True):
             pool.check(step, spans, out)
         for restore in snapshots:
             restore()

@@ -569,7 +569,7 @@ _PROTOCOLS = (
         "managers.schedule_batch:ScheduleBatch",
         reads="""reqs decoding_reqs forward_mode forward_iter device model_config spec_algorithm
             req_pool_indices seq_lens seq_lens_cpu out_cache_loc prefix_lens extend_lens
-            is_prefill_only return_logprob return_hidden_states mamba_track_indices
+            is_prefill_only has_grammar return_logprob return_hidden_states mamba_track_indices
             mamba_clear_indices mamba_cow_src_indices mamba_cow_dst_indices is_empty
             new_tokens_required_next_decode filter_batch release_req@0.5""",
     ),

@@ -139,6 +139,7 @@ class Batch(Protocol):
     extend_lens: list[int]
     batch_is_full: bool
     is_prefill_only: bool
+    has_grammar: bool
     return_logprob: bool
     return_hidden_states: bool
     mamba_track_indices: torch.Tensor | None

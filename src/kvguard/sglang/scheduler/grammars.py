@@ -150,6 +150,8 @@ def _get_ready_grammar_requests(original: Hook, manager: Any) -> Any:
 
 
 def _process_batch_result(original: Hook, scheduler: Any, batch: Batch, *args: Any, **kwargs: Any) -> Any:
+    if not batch.has_grammar:
+        return original(scheduler, batch, *args, **kwargs)
     reqs = list(batch.reqs)
     result = original(scheduler, batch, *args, **kwargs)
     if get_parallel().pp_size == 1:  # a pipeline's stages have agreed before the result

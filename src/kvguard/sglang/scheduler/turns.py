@@ -222,15 +222,15 @@ def job_of(req: Req) -> Job:
     )
 
 
-def _running_job(scheduler: Scheduler, req: Req, in_reach: bool = True) -> Job:
-    job = job_of(req)
-    ratio = 1 if req.sampling_params.ignore_eos else scheduler.new_token_ratio_tracker.current
-    worthwhile = in_reach and len(req.output_ids) >= req.kvguard.safe_until and job.to_come > 2 * RETRY_STEPS
-    return Job(
-        *job[:5],
-        reserved=job.reserved * ratio,
-        may_retract=worthwhile and req is not scheduler.chunked_req and retraction.can_resume(req),
-    )
+def _running_job(scheduler: Scheduler, req: Req, in_reach: bool = False) -> Job:
+    """Only a request that is `in_reach` may be retracted."""
+    params, state, made = req.sampling_params, req.kvguard, len(req.output_ids)
+    to_come = max((params.max_new_tokens or 0) - made, 0)
+    ratio = 1 if params.ignore_eos else scheduler.new_token_ratio_tracker.current
+    reserved = min(to_come, retraction.MOST_RESERVED) * ratio
+    worthwhile = in_reach and made >= state.safe_until and to_come > 2 * RETRY_STEPS
+    may_retract = worthwhile and req is not scheduler.chunked_req and retraction.can_resume(req)
+    return Job(req, state.namespace.tenant, state.quota, req.seqlen, to_come, reserved, may_retract)
 
 
 def _running(scheduler: Scheduler, running_batch: Batch) -> Iterator[Req]:

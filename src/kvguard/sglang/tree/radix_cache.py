@@ -1,6 +1,5 @@
 """SGLang's radix cache under a policy: what may be inserted, under which key, and what has to go."""
 
-import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -62,7 +61,7 @@ class GuardedRadixCache(UnifiedRadixCache):
     def match_prefix(self, params: Any) -> Any:
         req = params.req
         if self.pins.declared and req is not None and (public_len := self.pins.public_len_of(req)):
-            params = dataclasses.replace(params, key=self.pins.key(params.key, public_len))
+            params = _with_key(params, self.pins.key(params.key, public_len))
         return super().match_prefix(params)
 
     def touch_prefix(self, key: Key) -> None:
@@ -118,7 +117,7 @@ class GuardedRadixCache(UnifiedRadixCache):
 
     def insert(self, params: Any) -> Any:
         if (inserter := INSERTER.get()) is not None and inserter.public_len:
-            params = dataclasses.replace(params, key=self.pins.key(params.key, inserter.public_len))
+            params = _with_key(params, self.pins.key(params.key, inserter.public_len))
         return super().insert(params)
 
     def _may_insert(self, req: Req) -> bool:
@@ -294,6 +293,13 @@ class GuardedRadixCache(UnifiedRadixCache):
                 )
                 self._apply_eviction_result(gone)
                 node = node.parent
+
+
+def _with_key(params: Any, key: Key) -> Any:
+    """Like `dataclasses.replace`, which would take a fifth of a match's time."""
+    changed = object.__new__(type(params))
+    changed.__dict__ = {**vars(params), "key": key}
+    return changed
 
 
 def _by_id(nodes: Iterable[Node]) -> list[Node]:
