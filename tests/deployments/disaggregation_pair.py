@@ -213,6 +213,17 @@ def test_pages_for_another_namespace_or_prompt_are_refused_even_in_the_right_roo
     assert harness.alarms() == {("decode", "foreign_transfer"): 1}
 
 
+def test_a_sessions_turn_needs_a_room_too(harness):
+    """SGLang asks for one only outside sessions."""
+    for server in harness.servers:
+        session = server.post("/open_session", harness.acme, {"capacity_of_str_len": 100}).json()
+        for fields in ({}, {"session_params": {"id": session}}, {"session_params": {"id": "unknown"}}):
+            reply = harness.pair.send(server, harness.acme, greedy(prompt(8), 2) | fields, None).result(30)
+            assert (reply.status_code, "needs a bootstrap_room" in reply.text) == (400, True)
+        server.post("/close_session", harness.acme, {"session_id": session}).raise_for_status()
+    assert all(reply.result().is_success for reply in harness.both(harness.acme, greedy(prompt(8), 2)))
+
+
 def test_a_tenant_cannot_choose_the_host_that_a_server_connects_to(harness):
     with socket.create_server(("127.0.0.1", 0)) as lure:
         lure.setblocking(False)

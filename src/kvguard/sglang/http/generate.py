@@ -169,6 +169,9 @@ class GenerateCall(ModelCall):
             tokenized.routing_key = handles.routing_key(tokenized.routing_key)
         if tokenized.bootstrap_room is not None:
             tokenized.bootstrap_room = handles.room(tokenized.bootstrap_room, client_salt)
+        elif self._manager.disaggregation_mode.value != "null":
+            # SGLang refuses this too, but not for a session's turn, which would wait for ever.
+            raise Refusal("field_refused", "a request to a prefill or decode server needs a bootstrap_room")
 
 
 async def open_context(manager: TokenizerManager, who: Principal | RequestContext | None) -> RequestContext:

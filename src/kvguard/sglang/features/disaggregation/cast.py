@@ -176,8 +176,8 @@ def _bytes(pages: torch.Tensor) -> torch.Tensor:
 
 def _refuse(*_: Any, **__: Any) -> int:
     logger.error(
-        "kvguard: a decode server's pages are not those that %s makes. Give both servers the same ranks, "
-        "speculation and --dsa-decode-backend",
+        "kvguard: a decode server's pages are not those that %s makes. Give both servers the same "
+        "speculation, --dsa-decode-backend and, unless the model has only MLA, number of ranks",
         VARIABLE,
     )
     return _FAILED
