@@ -5,6 +5,7 @@ import dataclasses
 import json
 import subprocess
 import sys
+import time
 from collections import Counter
 
 import httpx
@@ -109,6 +110,17 @@ def test_a_policy_without_a_routers_key_accepts_no_identity_and_starts_no_edge(s
         site.read(value)
     with pytest.raises(PolicyError, match="key add --router"):
         Edge(Policy.load(site.path))
+
+
+def test_identities_end_when_the_last_routers_key_expires(site, monkeypatch):
+    now = time.time()
+    edits.revoke_key(site.path, key_digest(site.keys["router"]), at=now + 3600)
+    policy = Policy.load(site.path)
+    headers = [(b"authorization", sign(policy.keyring, Principal("acme"), Hints(), seconds=10_000))]
+    assert read_identity(policy, headers).principal.tenant == "acme"
+    monkeypatch.setattr(time, "time", lambda: now + 3700)
+    with pytest.raises(Refusal, match="not valid"):
+        read_identity(policy, headers)
 
 
 def test_a_server_that_has_no_hook_takes_no_identity_from_one(site):

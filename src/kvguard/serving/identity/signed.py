@@ -68,10 +68,14 @@ def read_identity(policy: Policy, headers: RawHeaders) -> Identity | None:
     return Identity(principal, Hints(conversation, salt, True, value.endswith(SALT_MARK)))
 
 
-@functools.lru_cache(1)
 def is_for_a_fleet(policy: Policy) -> bool:
-    """Only a policy with a router's key accepts identities. Elsewhere the secret alone lets nobody in."""
-    return any(caller.role == "router" for caller, _ in policy.keys.values())
+    """Only a policy with a valid router's key accepts identities. Elsewhere the secret lets nobody in."""
+    return time.time() < _last_router_expiry(policy)
+
+
+@functools.lru_cache(1)
+def _last_router_expiry(policy: Policy) -> float:
+    return max((expires for caller, expires in policy.keys.values() if caller.role == "router"), default=0)
 
 
 def is_router(policy: Policy, authorization: bytes) -> bool:
