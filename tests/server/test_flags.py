@@ -190,6 +190,8 @@ def test_guarded_features_pass_and_are_named(line, on):
     assert features.in_force(server_args) == on
 
 
+UNNAMED = {"Attention data parallelism with drafts on the triton backend": " --attention-backend triton"}
+"""Flags that a refusal needs too, and that its name stands for."""
 REFUSED = {
     "SGLang's own keys": [f"--api-key {SECRET}", f"--admin-api-key {SECRET}"],
     "Logging of key headers": [
@@ -226,6 +228,9 @@ REFUSED = {
             "--enable-lora",
             "--enable-return-routed-experts",
         )
+    ],
+    "Attention data parallelism with drafts on the triton backend": [
+        "--attn-dp-size 2, with --speculative-num-steps 2"
     ],
     "Prefill context parallelism": ["--attn-cp-size 2"],
     "Decode context parallelism with other features": ["--dcp-size 2, with --enable-hierarchical-cache"],
@@ -288,7 +293,7 @@ def test_a_refusal_names_the_flag_and_the_reason(refusal, subtests):
         with subtests.test(passed), mock.patch.dict(os.environ):
             skip_if_absent(passed)
             with pytest.raises(UnguardedError) as error:
-                features.check(parse(passed.replace(", with", "")))
+                features.check(parse(passed.replace(", with", "") + UNNAMED.get(refusal.name, "")))
             named = f"{passed.split()[0]} <hidden>" if SECRET in passed else passed
             line = f"- {named} ({refusal.name}): {refusal.why}. {refusal.remedy}."
             assert str(error.value).splitlines() == ["kvguard refuses to start:", line]

@@ -21,6 +21,7 @@ _SHOWN = frozenset(
     attn_cp_size attn_dp_size dcp_size dp_size dwdp_size pp_size grpc_port SGLANG_GRPC_PORT dllm_algorithm
     sidecar disaggregation_decode_host_receive_threshold optimistic_prefill_attempts elastic_ep_backend
     max_total_tokens radix_cache_backend SGLANG_LOG_REQUEST_HEADERS SGLANG_RAGGED_VERIFY_MODE
+    speculative_num_steps
     """.split()  # noqa: SIM905
 ).union(CHOICES)
 """Only these values and switches are quoted. Any other could be a key, or a URL with a password."""

@@ -153,6 +153,18 @@ REFUSALS: tuple[Refusal, ...] = (
         leaks=False,
     ),
     Refusal(
+        "Attention data parallelism with drafts on the triton backend",
+        above_one("attn_dp_size"),
+        "SGLang stops the server when it pads a second drafting step outside a CUDA graph, and a tenant "
+        "can bring that about with a large batch",
+        "Use another attention backend, or --speculative-num-steps 1",
+        only_with=above_one("speculative_num_steps"),
+        unless=(
+            When("attention_backend", lambda name: name != "triton"),
+            *other_than("speculative_draft_attention_backend", "triton"),
+        ),
+    ),
+    Refusal(
         "Prefill context parallelism",
         above_one("attn_cp_size"),
         "only attention backends that need a GPU have it, so no test has shown that its ranks agree on "

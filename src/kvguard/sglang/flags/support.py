@@ -37,9 +37,11 @@ and FlashInfer backends, and CUDA graphs ran only on [a simulated device](simula
 |---|---|
 {models}
 
-Any other model gets namespaces only. So do encoder-decoder models, and KV types with block scales. A pool
-that kvguard does not know, such as DeepSeek V4.1's, is not scrubbed either, and no test has run
-one. The log and `given_up` in the status say what is given up.
+The level goes by the kind of KV pool, and not by the model's name. Any other kind gets namespaces only. So do
+encoder-decoder models, KV types with block scales, models with both sliding windows and Mamba layers or with
+windows in every layer, and Mamba with `extra_buffer_lazy` or INT8 checkpoints. A pool that kvguard does not
+know, such as DeepSeek V4.1's, is not scrubbed either. The log and `given_up` in the status say what is given
+up.
 
 Fused attention needs a plain MHA or MLA pool. Hybrids cannot have `check_bytes`, and have HiCache only
 without storage, speculation, disaggregation or attention data parallelism. Whether a hybrid's
@@ -66,7 +68,10 @@ derived the setting from another flag or from the model, the line says so.
 
 An *unsafe* feature would leak, or break another guarantee, whether pages are checked or not. Of an
 *untested* one kvguard cannot check the pages, and no test with a real server shows yet that namespaces stay
-apart. Both are refused under any policy. A row that names such a test gets namespaces only.
+apart. Both are refused under any policy.
+
+The table has the refusals that depend on flags alone. Others depend on the model or the policy, such as
+`on_violation = "log"` with HiCache. Each feature's page names those, and `kvguard check` finds them.
 
 | Feature | Flag | Why | Cause | Remedy |
 |---|---|---|---|---|
@@ -81,7 +86,7 @@ those that have.
 
 kvguard checks the values that SGLang has resolved, so aliases, `--config` files and `Engine`'s keywords are
 covered. It checks before any model is loaded, and again in each scheduler before it serves. Of SGLang's
-environment variables, it checks only those above.
+environment variables, it checks only those above and a few that change a hybrid's pools.
 
 [The guarded arguments](../src/kvguard/sglang/flags/guarded.py) are grouped by their guard:
 
