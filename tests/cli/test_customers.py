@@ -124,11 +124,13 @@ def test_a_script_gets_each_new_key_as_json(kvguard, keys):
         ("usage_log = 'no/such/usage.jsonl'\n", "", "usage_log"),
     ],
 )
-def test_check_and_edits_warn_of_what_a_server_would_refuse(kvguard, keys, top, tables, cause):
+def test_check_and_edits_warn_of_what_a_server_would_refuse(kvguard, keys, top, tables, cause, monkeypatch):
+    monkeypatch.setattr("kvguard.cli.preflight.would_start", lambda *_: True)
     assert "warning" not in kvguard("key", "add", "acme").err
     POLICY.write_text(top + POLICY.read_text() + tables)
     for line in (
         "check",
+        "check -- --model-path m",
         "key add acme",
         "tenant add new",
         "tenant set acme --weight 2",

@@ -51,6 +51,7 @@ def check(
     policy = Policy.load(also_file or file)
     if _FLAGS in context.meta:
         warn(policy)
+        review(policy)
         raise typer.Exit(0 if preflight.would_start(context.meta[_FLAGS], policy, gpu, as_json) else 2)
     if gpu is not None:
         raise typer.BadParameter("it needs `--` and a server's flags after it", param_hint="--gpu")

@@ -17,7 +17,7 @@ def purge(
     routers: servers.Routers = None,
     names: servers.Names = None,
     group: Annotated[bool, typer.Option("--group", help="NAME is a group.")] = False,
-    timeout: servers.Timeout = 120,
+    timeout: servers.Timeout = 130,  # a server gives up after 120, and says so
 ) -> None:
     """Erase a tenant's cache, sessions and stored responses, and print a JSON receipt.
 
