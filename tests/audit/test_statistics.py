@@ -19,11 +19,9 @@ def plan_for(measurements=1, **changes):
 @pytest.fixture(scope="module")
 def published():
     """Gu et al.'s 62 experiments, from github.com/chenchenygu/auditing-prompt-caching."""
-    default = Path(__file__).parents[2] / "../shared/data/provider_timings.jsonl"
-    path = Path(os.environ.get("KVGUARD_PROVIDER_TIMINGS", default))
-    if not path.exists():
+    if not (path := os.environ.get("KVGUARD_PROVIDER_TIMINGS")):
         pytest.skip("set KVGUARD_PROVIDER_TIMINGS to the published timings")
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
 def test_all_62_published_p_values_are_reproduced(published):
