@@ -219,11 +219,15 @@ class TestWriteThrough(AnyDeployment):
         with site.expecting():
             site.empty_memory()
             site.empty_device()
-            empty = site.faults.pool()["host_cached"]
+            empty, before = site.faults.pool()["host_cached"], site.files()
             site.hits("brief", new_prompt())
+            stored = site.files() - before
             site.empty_device()
             assert site.faults.pool()["host_cached"] > empty
             site.until(lambda: site.faults.pool()["host_cached"] == empty)
+            # The storage is swept on a clock of its own, and must be at rest for the next test.
+            assert stored
+            site.until(lambda: not stored & site.files())
 
     def test_request_scope_stores_nothing(self, site):
         before = site.files(), site.faults.pool()["host_cached"]
