@@ -237,7 +237,8 @@ def test_a_foreign_page_on_one_rank_ends_one_request(site, caught, side, step):
         assert answer["meta_info"]["finish_reason"]["type"] == "abort"
         assert site.right.agrees(other, answer["output_ids"][:4])
     assert faults.fired()
-    caught.append("write" if side == "prefill" else "owner")
+    # Replicas divide the chunk size, and then an earlier step has written the page.
+    caught.append("write" if side == "prefill" and not site.replica[side] else "owner")
     site.hit("acme", victim)
 
 

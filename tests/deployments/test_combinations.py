@@ -8,7 +8,16 @@ import json
 import types
 
 import pytest
-from traffic import CHECK_BYTES, Stock, events, eventually, make_policy, prompt, started_together, together
+from traffic import (
+    CHECK_BYTES,
+    Stock,
+    events,
+    make_policy,
+    prompt,
+    started_together,
+    together,
+    wait_until_pinned,
+)
 
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import greedy
@@ -74,8 +83,7 @@ def sound(site):
 def flush(site):
     site.faults.pool()
     site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
-    status = functools.partial(site.server.get, "/kvguard/status", site.policy.admin_key)
-    eventually(lambda: all(each["public_tokens"] == PAGE for each in status().json()["replicas"]))
+    wait_until_pinned(site.server, site.policy.admin_key, PAGE)
 
 
 def post(site, key, tokens, count=2, replica=None):

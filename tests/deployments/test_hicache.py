@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from traffic import CHECK_BYTES
+from traffic import CHECK_BYTES, wait_until_pinned
 
 from kvguard.policy.edits import add_tenant
 from kvguard.policy.files import create
@@ -57,7 +57,7 @@ class Deployment(contextlib.ExitStack):
         )
         self.faults = Faults(self.server)
         self.last_rank = Faults(self.server, rank=int("--tp-size" in flags))
-        self.until(lambda: self.status()["public_tokens"] == len(PUBLIC))
+        wait_until_pinned(self.server, self.admin, len(PUBLIC))
 
     def hits(self, tenant: str, prompt: list[int]) -> dict[str, int]:
         """Send a prompt, check its answer, and return how many tokens each tier gave."""
@@ -77,7 +77,7 @@ class Deployment(contextlib.ExitStack):
     def empty_memory(self) -> None:
         self.faults.pool()
         self.server.post("/flush_cache?timeout=60", self.admin).raise_for_status()
-        self.until(lambda: self.status()["public_tokens"] == len(PUBLIC))
+        wait_until_pinned(self.server, self.admin, len(PUBLIC))
 
     def files(self) -> set[Path]:
         self.faults.pool()

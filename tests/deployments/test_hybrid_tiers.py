@@ -6,7 +6,16 @@ import itertools
 import types
 
 import pytest
-from traffic import Stock, events, eventually, make_policy, prompt, started_together, together
+from traffic import (
+    Stock,
+    events,
+    eventually,
+    make_policy,
+    prompt,
+    started_together,
+    together,
+    wait_until_pinned,
+)
 
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import greedy
@@ -103,8 +112,7 @@ def assert_whole(site):
 def flush(site):
     site.faults.pool()
     site.server.post("/flush_cache?timeout=60", site.policy.admin_key).raise_for_status()
-    status = functools.partial(site.server.get, "/kvguard/status", site.policy.admin_key)
-    eventually(lambda: status().json()["replicas"][0]["public_tokens"] == STEP)
+    wait_until_pinned(site.server, site.policy.admin_key, STEP)
 
 
 def post(site, key, tokens, count=2):

@@ -5,7 +5,15 @@ import itertools
 import types
 
 import pytest
-from traffic import Stock, events, eventually, make_policy, prompt, started_together, together
+from traffic import (
+    Stock,
+    events,
+    make_policy,
+    prompt,
+    started_together,
+    together,
+    wait_until_pinned,
+)
 
 from kvguard.testing import Fault, Faults, serve, tiny_model
 from kvguard.testing.server import greedy
@@ -49,8 +57,7 @@ def site(request, tmp_path_factory):
     policy = make_policy(tmp_path_factory.mktemp("policy"), {"acme": "", "globex": ""}, public)
     guarded = serve(model, *PLAIN, *TRITON, *SMALL, *flags, policy=policy.path, env=INTERPRET, faults=True)
     with started_together(guarded, serve(model, *PLAIN, env=INTERPRET)) as (server, stock):
-        status = functools.partial(server.get, "/kvguard/status", policy.admin_key)
-        eventually(lambda: status().json()["replicas"][0]["public_tokens"])
+        wait_until_pinned(server, policy.admin_key, len(PUBLIC))
         yield types.SimpleNamespace(
             name=request.param,
             server=server,
@@ -121,11 +128,8 @@ def test_a_fault_in_a_speculative_step_ends_one_request(site, faults):
     hit(site, site.globex, victim, 3)
 
 
-@pytest.mark.matrix
 def test_options_of_one_request_leave_its_neighbour_alone(site):
     drawing = {"temperature": 1, "top_k": 5, "frequency_penalty": 1, "max_new_tokens": 3}
-    if site.name == "nextn":  # SGLang draws among EAGLE's drafts with CUDA kernels only
-        drawing["top_k"] = 1
     for fields in (
         {"sampling_params": {"max_new_tokens": 0}},
         {"return_logprob": True, "top_logprobs_num": 2, "logprob_start_len": 0},

@@ -49,6 +49,16 @@ def eventually(condition, seconds=60):
         time.sleep(0.1)
 
 
+def wait_until_pinned(server, admin_key, tokens):
+    """A scheduler that is computing a prefix can miss the status's deadline, and then has no new figures."""
+
+    def pinned():
+        status = server.get("/kvguard/status", admin_key).raise_for_status().json()
+        return status["active"] and {each["public_tokens"] for each in status["replicas"]} == {tokens}
+
+    eventually(pinned)
+
+
 def stream(server, key, body):
     """Return a streamed answer's chunks. One that fails before its first token is a plain error."""
     with server.http.stream(

@@ -709,6 +709,7 @@ CPU_PLATFORM = (
     Owner("sglang.kernels.ops.speculative.spec_tree", assigns="_is_xpu"),
     Owner("arg_groups.speculative_hook", hooks="_handle_dspark", assigns="resolving_view"),
     Owner("speculative.spec_info", mentions="_handle_dspark"),
+    Owner("speculative.eagle_utils", hooks="_verify_uses_greedy(is_cpu)"),
     *(
         Owner(f"sglang.kernels.ops.attention.fla.{module}", assigns="exp")
         for module in ("op", "chunk_delta_h", "chunk_o", "fused_recurrent")

@@ -28,12 +28,13 @@ def _register(selected: bool) -> None:
     registration.register()
     if cpu.is_selected():
         from kvguard.sglang import contract, contract_check
-        from kvguard.sglang.cpu import arguments, context_parallel, dspark, ranks, replay, transfers
+        from kvguard.sglang.cpu import arguments, context_parallel, dspark, eagle, ranks, replay, transfers
         from kvguard.sglang.hooks import attach
 
         if not selected:  # with a policy, `start` lists these together with all other names
             contract_check.verify(contract.CPU_PLATFORM)
-        attach(*(part.HOOKS for part in (transfers, arguments, context_parallel, dspark, ranks, replay)))
+        parts = (transfers, arguments, context_parallel, dspark, eagle, ranks, replay)
+        attach(*(part.HOOKS for part in parts))
     if selected:
         from kvguard.sglang import backend, start
 
