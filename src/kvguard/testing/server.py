@@ -26,8 +26,10 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",  # several times faster when processes share few cores
     "HF_HUB_OFFLINE": "1",
+    # A server that stalls for longer than this closes a connection whose next request has already arrived.
+    "SGLANG_TIMEOUT_KEEP_ALIVE": "600",
 }
-# Well below the server's 5 seconds, or a request can meet a connection that is just being closed.
+# Well below any server's limit, or a request can meet a connection that is just being closed.
 _LIMITS = httpx.Limits(max_connections=100, keepalive_expiry=1)
 _CRASH = "Scheduler hit an exception"
 _SIMULATED = "SIMULATED_CUDA"
