@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import socket
 import types
 
 import msgspec
@@ -27,13 +26,9 @@ FIELDS = {
 
 
 def free_ports(count):
-    """Replicas publish on consecutive ports."""
-    for first in (free_port() for _ in range(100)):
-        with contextlib.suppress(OSError, OverflowError), contextlib.ExitStack() as stack:
-            for port in range(first, first + count):
-                stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
-            return [f"tcp://127.0.0.1:{port}" for port in range(first, first + count)]
-    raise OSError("no run of free ports")
+    """Replicas publish on consecutive ports, of which `free_port` keeps four."""
+    first = free_port()
+    return [f"tcp://127.0.0.1:{port}" for port in range(first, first + count)]
 
 
 class Feed:

@@ -16,7 +16,8 @@ from typing import Literal
 
 import httpx
 
-from kvguard.testing.server import Server, StartError, free_port
+from kvguard.testing.ports import free_port
+from kvguard.testing.server import Server, StartError
 
 RouterName = Literal["sglang_router", "smg"]
 

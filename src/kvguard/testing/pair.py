@@ -17,7 +17,8 @@ import psutil
 import torch
 
 from kvguard.testing.faults import Faults
-from kvguard.testing.server import Server, StartError, free_port, serve
+from kvguard.testing.ports import free_port
+from kvguard.testing.server import Server, StartError, serve
 
 TransferFault = Literal[
     # On the prefill server, in its next write:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import httpx
 
 from kvguard.errors import KvguardError
 from kvguard.testing import forkserver
+from kvguard.testing.ports import free_port
 
 # Flags that the caller repeats come later on the command line, and win.
 _FLAGS = ("--host", "127.0.0.1", "--random-seed", "0", "--enable-cache-report", "--sleep-on-idle")
@@ -76,12 +76,6 @@ def greedy(prompt: str | Sequence[int], new_tokens: int) -> dict[str, Any]:
     """Return a `/generate` body that decodes exactly `new_tokens` tokens, the same ones each time."""
     given = {"text": prompt} if isinstance(prompt, str) else {"input_ids": list(prompt)}
     return {**given, "sampling_params": {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}}
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 @contextlib.contextmanager
