@@ -27,7 +27,8 @@ import psutil
 from results import save
 
 from kvguard.policy import Policy, generate_key, key_digest
-from kvguard.testing.server import _CPU_FLAGS, _ENVIRONMENT, _FLAGS, free_port, greedy
+from kvguard.testing.ports import free_port
+from kvguard.testing.server import _CPU_FLAGS, _ENVIRONMENT, _FLAGS, greedy
 
 TARGET = 0.02
 SIZES = (10, 100_000)

@@ -17,7 +17,7 @@ from traffic import eventually
 
 from kvguard import cli
 from kvguard.testing import tiny_model
-from kvguard.testing.server import free_port
+from kvguard.testing.ports import free_port
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("threat_model/*.md")])

@@ -20,7 +20,8 @@ from simulated_cuda import judge, trace
 from traffic import CHECK_BYTES, events, make_policy, started_together, together
 
 from kvguard.testing import Fault, Faults, serve, tiny_model
-from kvguard.testing.server import free_port, greedy
+from kvguard.testing.ports import free_port
+from kvguard.testing.server import greedy
 
 PAGE, CHUNK, POOL = 4, 16, 128
 WHOLE = {"twice": 0, "lost": 0, "residue": 0}

@@ -13,7 +13,7 @@ from mooncake.store import MooncakeDistributedStore
 from traffic import eventually, make_policy, prompt
 
 from kvguard.testing import Faults, serve, tiny_model
-from kvguard.testing.server import free_port
+from kvguard.testing.ports import free_port
 
 PAGE = 16
 PAGE_BYTES = PAGE * 2 * 2 * 2 * 64 * 4

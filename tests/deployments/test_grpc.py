@@ -15,7 +15,8 @@ from traffic import events, eventually, make_policy, prompt
 
 from kvguard.sglang.versions import IS_1_0
 from kvguard.testing import Fault, Faults, serve, tiny_model
-from kvguard.testing.server import bearer, free_port, greedy
+from kvguard.testing.ports import free_port
+from kvguard.testing.server import bearer, greedy
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(IS_1_0, reason="its --grpc-mode is only for encoders")]
 
@@ -28,10 +29,6 @@ DIRECT = [("grpc.enable_http_proxy", 0)]
 def serving(*flags, **options):
     sidecar = free_port()
     flags += ("--grpc-mode", "--smg-http-sidecar-port", str(sidecar))
-    flags += (
-        "--grpc-port",
-        str(sidecar),
-    )  # SGLang does not use it, but would derive one that may be too high
     with (
         serve(tiny_model(), *flags, **options) as server,
         grpc.insecure_channel(server.url.removeprefix("http://"), DIRECT) as channel,

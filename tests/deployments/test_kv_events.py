@@ -11,7 +11,7 @@ import zmq
 from traffic import eventually, make_policy, prompt
 
 from kvguard.testing import Faults, serve, tiny_model
-from kvguard.testing.server import free_port
+from kvguard.testing.ports import free_port
 
 pytestmark = pytest.mark.long
 

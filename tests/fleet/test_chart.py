@@ -15,7 +15,7 @@ from kvguard import cli
 from kvguard.policy import Caller, Policy, edits
 from kvguard.policy.files import create
 from kvguard.testing.fleet import BLIND_FLAGS, find_nginx
-from kvguard.testing.server import free_port
+from kvguard.testing.ports import free_port
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm/kvguard"

@@ -6,7 +6,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from kvguard.testing.server import bearer, free_port, greedy
+from kvguard.testing.ports import free_port
+from kvguard.testing.server import bearer, greedy
 
 EXAMPLE = Path(__file__).parents[2] / "deploy" / "nginx.conf"
 

@@ -11,7 +11,8 @@ import pytest
 import yaml
 
 from kvguard.testing import tiny_model
-from kvguard.testing.server import bearer, free_port
+from kvguard.testing.ports import free_port
+from kvguard.testing.server import bearer
 
 pytestmark = [
     pytest.mark.long,

@@ -18,7 +18,10 @@ _MOST_RESERVED = 16
 
 
 def free_port() -> int:
-    """Return a loopback port that is free, as are those derived from it, and that no other caller gets."""
+    """Return a loopback port that is free, as are those derived from it.
+
+    No other caller gets it until this process ends, or has chosen `_MOST_RESERVED` more.
+    """
     for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
         with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
             # An abstract socket's name is unique in its network namespace, as a port is, and ends with us.
