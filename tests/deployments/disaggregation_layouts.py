@@ -62,7 +62,7 @@ class Recomputed(Stock):
     def learn(self, prompts, new_tokens):
         for tokens in prompts:
             answer = self._site.post("fresh", tokens, new_tokens, return_logprob=True, top_logprobs_num=2)
-            self._known[tuple(tokens)] = answer.raise_for_status().json()["meta_info"]["output_top_logprobs"]
+            self._keep(tokens, answer.raise_for_status().json()["meta_info"])
 
 
 class Site:

@@ -85,7 +85,14 @@ class Stock:
     def learn(self, prompts, new_tokens):
         body = greedy([], new_tokens) | {"input_ids": prompts, "return_logprob": True, "top_logprobs_num": 2}
         for tokens, answer in zip(prompts, self._server.post("/generate", None, body).json(), strict=True):
-            self._known[tuple(tokens)] = answer["meta_info"]["output_top_logprobs"]
+            self._keep(tokens, answer["meta_info"])
+
+    def _keep(self, tokens, meta):
+        """Keep each chosen token and its best rival. In an exact tie, the rival may be listed first."""
+        steps = zip(meta["output_token_logprobs"], meta["output_top_logprobs"], strict=True)
+        self._known[tuple(tokens)] = [
+            (chosen, next(other for other in top if other[1] != chosen[1])) for chosen, top in steps
+        ]
 
     def tokens(self, given, count):
         if len(self._known.get(tuple(given), ())) < count:
