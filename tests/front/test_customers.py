@@ -355,6 +355,22 @@ def test_prefixes_are_added_changed_and_removed_while_requests_run(site, custome
     assert (replica["public_tokens"], sum(replica["violations"].values())) == (pinned, 0)
 
 
+def test_a_busy_server_computes_each_new_prefix(site, customer):
+    """SGLang 1.0 drops a health check that waits beside other requests. A warm-up is not one."""
+    rng, prefixes = random.Random(1), site.document["public_prefixes"]
+    prompts = [[rng.randrange(1000, 40000) for _ in range(300)] for _ in range(11)]
+    prefixes.append(live := {"name": "live"})
+    try:
+        with traffic(site, customer, prompts[:3]):
+            for length, prompt in enumerate(prompts[3:], 200):
+                live["token_ids"] = prompt[:length]
+                site.reload()
+                assert ready(site, "live")["tokens"] == length
+    finally:
+        prefixes.pop()
+        site.reload()
+
+
 def test_a_prefix_that_the_model_cannot_take_is_refused_and_the_old_ones_serve_on(site):
     wrong = {"name": "wrong", "token_ids": [10**6]}
     site.write(tomlkit.dumps(site.document | {"public_prefixes": [wrong]}))

@@ -39,7 +39,7 @@ def _process_input_requests(original: Hook, scheduler: Any, *args: Any, **kwargs
         runtime.level()
     pins = runtime.cache.pins
     if pins.declared and not pins.warming and _has_whole_weights(scheduler.weight_updater):
-        for req in warmup.warm_up_requests(pins, scheduler.model_config.vocab_size):
+        for req in warmup.warm_up_requests(pins, scheduler.model_config.vocab_size, scheduler.is_generation):
             scheduler._add_request_to_queue(req)
 
 

@@ -17,6 +17,7 @@ from kvguard.policy import PublicPrefix
 from kvguard.sglang import protocols
 from kvguard.sglang.namespaces import enter_namespace
 from kvguard.sglang.tree.pins import Pins
+from kvguard.sglang.versions import IS_1_0
 
 logger = logging.getLogger(__name__)
 
@@ -103,15 +104,17 @@ def _read_template(path: str) -> str:
     return Path(path).read_text(encoding="utf-8").strip("\n").replace("\\n", "\n")
 
 
-def warm_up_requests(pins: Pins, vocab_size: int) -> list[protocols.Req]:
+def warm_up_requests(pins: Pins, vocab_size: int, generates: bool = True) -> list[protocols.Req]:
+    # Nobody waits for these requests. A generation model sends no output for them. An embedding model does,
+    # and the HTTP process drops it if the id looks like a health check's. But SGLang 1.0 also drops a health
+    # check that waits beside other requests, so there a generation model's warm-up must not look like one.
+    kind = "WARM_UP" if generates and IS_1_0 else HEALTH_CHECK_RID_PREFIX
     reqs = []
     for prompt in pins.to_warm():
         pins.warm_ups += 1
         params = SamplingParams(max_new_tokens=1, temperature=0)
         params.normalize(None)
-        # Nobody waits for these requests. A generation model sends no output for them. An embedding model
-        # does, and the HTTP process drops it because the id looks like a health check's.
-        rid = f"{HEALTH_CHECK_RID_PREFIX}_kvguard_{pins.warm_ups}_public"
+        rid = f"{kind}_kvguard_{pins.warm_ups}_public"
         req = Req(rid, "", array("q", prompt), params, vocab_size=vocab_size)
         req.logprob_start_len = -1
         req.finished_output = True
